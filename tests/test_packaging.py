@@ -1,5 +1,7 @@
 """The package works away from the checkout, and keeps to its own rules."""
 
+import configparser
+import importlib.metadata
 import json
 import os
 import re
@@ -9,6 +11,11 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
 from autostrategy import auto
 
@@ -49,6 +56,34 @@ def test_a_wheel_holds_every_file_and_runs_elsewhere(tmp_path):
     assert done.returncode == 0, done.stderr
     assert "differentiate" in [item["name"] for item in json.loads(done.stdout)["passes"]]
     assert "<canvas" in (tmp_path / "report.html").read_text(encoding="utf-8")
+
+
+def setup_option(name):
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    return setup["options"][name]
+
+
+@pytest.mark.parametrize("name", ["numba", "llvmlite"])
+def test_a_compiler_is_capped_at_the_minor_version_that_is_tested(name):
+    requirements = map(Requirement, setup_option("install_requires").split())
+    (allowed,) = [each.specifier for each in requirements if each.name == name]
+    tested = Version(importlib.metadata.version(name))
+    assert tested in allowed
+    assert not any(f"{tested.major}.{tested.minor + step}" in allowed for step in (-1, 1))
+
+
+def test_the_stated_pythons_are_those_that_paddle_and_the_compilers_support():
+    (paddle,) = set(importlib.metadata.packages_distributions()["paddle"])
+    classifiers = [
+        set(importlib.metadata.metadata(name).get_all("Classifier")) for name in (paddle, "numba", "llvmlite")
+    ]
+    pythons = [f"3.{minor}" for minor in range(30)]
+    supported = [
+        each for each in pythons if f"Programming Language :: Python :: {each}" in set.intersection(*classifiers)
+    ]
+    assert list(SpecifierSet(setup_option("python_requires")).filter(pythons)) == supported
+    assert f"Python {supported[0]} to {supported[-1]}" in (ROOT / "README.md").read_text()
 
 
 def test_private_paddle_names_stay_in_the_backend():
