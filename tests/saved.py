@@ -1,5 +1,6 @@
 """Models, data and comparisons that the tests of checkpoints and of the Engine share."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -63,6 +64,33 @@ def assert_identical(found, expected):
     assert list(found) == list(expected)
     for key, value in expected.items():
         np.testing.assert_array_equal(found[key], value, err_msg=key)
+
+
+def shard_of(folder):
+    (path,) = folder.glob("*.safetensors")
+    return path
+
+
+def edit(path, change):
+    path.write_bytes(change(path.read_bytes()))
+
+
+def in_manifest(old, new):
+    return lambda folder: edit(folder / "manifest.json", lambda data: data.replace(old, new))
+
+
+DAMAGE = {
+    "truncated": (lambda f: edit(shard_of(f), lambda data: data[:-4]), r"shard-.* bytes, but"),
+    "missing": (lambda f: shard_of(f).unlink(), r"shard-.* is missing"),
+    "flipped": (lambda f: edit(shard_of(f), lambda data: data[:-1] + bytes([data[-1] ^ 1])), r"shard-.*checksum"),
+    "zeroed": (lambda f: edit(shard_of(f), lambda data: bytes(len(data))), r"shard-.*header"),
+    "newer": (in_manifest(b'"version": 1', b'"version": 2'), "format version 2.*up to version 1"),
+    "edited": (in_manifest(b'"updates": 2', b'"updates": 7'), r"manifest\.json.*checksum"),
+    "cut": (lambda f: edit(f / "manifest.json", lambda data: data[:50]), r"manifest\.json.*not JSON"),
+    "foreign": (lambda f: (f / "manifest.json").write_text("[]"), "not a checkpoint's manifest"),
+    "unfinished": (lambda f: (f / "manifest.json").unlink(), r"has no manifest\.json"),
+    "absent": (shutil.rmtree, "does not exist"),
+}
 
 
 class Samples(paddle.io.Dataset):

@@ -15,7 +15,19 @@ import pytest
 import safetensors.numpy
 from paddle import nn
 from parity import GPT_TASK, MLP_TASK, adamw, assert_same_weights, eager_step, sgd, sharded, weights_of
-from saved import FIXTURE, FIXTURE_SIZES, assert_identical, engine_for, noisy, plain_weights, rmsprop, train, warm_adamw
+from saved import (
+    DAMAGE,
+    FIXTURE,
+    FIXTURE_SIZES,
+    assert_identical,
+    engine_for,
+    noisy,
+    plain_weights,
+    rmsprop,
+    shard_of,
+    train,
+    warm_adamw,
+)
 from static_scripts import feeds, momentum, network, plain_run, static_mode
 
 from autostrategy import auto
@@ -202,33 +214,6 @@ def test_version_1_loads():
     engine.load(FIXTURE)
     train(engine, batches[2:])
     assert_same_weights(engine.state_dict(), plain_weights(GPT_TASK, warm_adamw, batches))
-
-
-def shard_of(folder):
-    (path,) = folder.glob("*.safetensors")
-    return path
-
-
-def edit(path, change):
-    path.write_bytes(change(path.read_bytes()))
-
-
-def in_manifest(old, new):
-    return lambda folder: edit(folder / "manifest.json", lambda data: data.replace(old, new))
-
-
-DAMAGE = {
-    "truncated": (lambda f: edit(shard_of(f), lambda data: data[:-4]), r"shard-.* bytes, but"),
-    "missing": (lambda f: shard_of(f).unlink(), r"shard-.* is missing"),
-    "flipped": (lambda f: edit(shard_of(f), lambda data: data[:-1] + bytes([data[-1] ^ 1])), r"shard-.*checksum"),
-    "zeroed": (lambda f: edit(shard_of(f), lambda data: bytes(len(data))), r"shard-.*header"),
-    "newer": (in_manifest(b'"version": 1', b'"version": 2'), "format version 2.*up to version 1"),
-    "edited": (in_manifest(b'"updates": 2', b'"updates": 7'), r"manifest\.json.*checksum"),
-    "cut": (lambda f: edit(f / "manifest.json", lambda data: data[:50]), r"manifest\.json.*not JSON"),
-    "foreign": (lambda f: (f / "manifest.json").write_text("[]"), "not a checkpoint's manifest"),
-    "unfinished": (lambda f: (f / "manifest.json").unlink(), r"has no manifest\.json"),
-    "absent": (shutil.rmtree, "does not exist"),
-}
 
 
 @pytest.mark.parametrize("kind", DAMAGE)

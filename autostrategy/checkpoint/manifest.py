@@ -14,14 +14,30 @@ from autostrategy.errors import CheckpointError
 FORMAT = "autostrategy-checkpoint"
 VERSION = 1
 NAME = "manifest.json"
+LOCK = ".autostrategy.lock"
 SHARD = re.compile(r"shard-[0-9a-f]+-\d+\.safetensors")
 
 Manifest = dict[str, Any]
+Order = tuple[int, int]  # sorts the saves in a save_dir
 
 
 def shard_name(token: str, rank: int) -> str:
     """Each save has a token of its own, so that it never writes over the files of the last."""
     return f"shard-{token}-{rank:05}.safetensors"
+
+
+def shard_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if SHARD.fullmatch(path.name)]
+
+
+def order_of(content: Manifest) -> Order:
+    return content.get("serial", 0), content["counters"]["updates"]  # a callback's saves have no serial number
+
+
+def first_missing(folder: Path, content: Manifest) -> Path | None:
+    """A shard that is not there in its full size."""
+    sizes = {folder / name: shard["bytes"] for name, shard in content["shards"].items()}
+    return next((path for path, size in sizes.items() if not path.exists() or path.stat().st_size != size), None)
 
 
 def _digest(manifest: Manifest) -> str:
@@ -55,9 +71,8 @@ def damaged(path: Path, cause: str) -> CheckpointError:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Make `content` the folder's checkpoint, then drop the shards of any other save."""
-    for name, shard in content["shards"].items():
-        if not (folder / name).exists() or (folder / name).stat().st_size != shard["bytes"]:
-            raise CheckpointError(f"rank 0 cannot see {folder / name}; save to a folder that all hosts share")
+    if missing := first_missing(folder, content):
+        raise CheckpointError(f"rank 0 cannot see {missing}; save to a folder that all hosts share")
     # Through JSON first, so that the checksum is of what a reader will get.
     manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **content}))
     manifest["sha256"] = _digest(manifest)
@@ -70,8 +85,8 @@ def commit(folder: Path, content: Manifest) -> None:
 
 
 def drop_shards(folder: Path, kept: Collection[str] = ()) -> None:
-    for path in folder.iterdir():
-        if SHARD.fullmatch(path.name) and path.name not in kept:
+    for path in shard_files(folder):
+        if path.name not in kept:
             with suppress(OSError):  # the next save tries again
                 path.unlink()
 
@@ -84,7 +99,7 @@ def drop_unfinished(folder: Path) -> None:
 
 def remove(folder: Path) -> None:
     """Delete a checkpoint, manifest first. Other files stay, and so does their folder."""
-    for name in (NAME, _partial(folder / NAME).name):
+    for name in (NAME, _partial(folder / NAME).name, LOCK):
         (folder / name).unlink(missing_ok=True)
     drop_shards(folder)
     with suppress(OSError):

@@ -34,6 +34,12 @@ class Restored(Unplaced):
     def _has(self, name: str) -> bool:
         return name not in self._model.weights or fits(self._checkpoint, self._model, name)
 
+    def origin(self, name: str) -> Source:
+        """The source that has a weight's values."""
+        if self._has(name):
+            return self
+        return self._rest.origin(name) if isinstance(self._rest, Restored) else self._rest
+
     def _dtype(self, name: str, slot: str = "param") -> str:
         stored = self._checkpoint.describe(name, slot)[0]
         if slot != "param" or name not in self._model.weights:

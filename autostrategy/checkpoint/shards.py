@@ -5,13 +5,13 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from autostrategy.checkpoint.manifest import damaged
+from autostrategy.checkpoint.manifest import Order, damaged
 
 CODES = {
     "bool": "BOOL",
@@ -78,13 +78,13 @@ def raw(array: np.ndarray) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-def write(path: Path, entries: Sequence[Entry]) -> dict[str, Any]:
-    """Returns the file's line in the manifest."""
+def write(path: Path, entries: Sequence[Entry], order: Order) -> dict[str, Any]:
+    """Returns the file's line in the manifest. `order` tells the save's age should its manifest be damaged."""
     parts = [part for part, _ in entries]
-    described = json.dumps([asdict(part) for part in parts], separators=(",", ":"))
+    metadata = {"parts": json.dumps([vars(part) for part in parts], separators=(",", ":")), "order": json.dumps(order)}
 
     def blocks() -> Iterator[bytes | memoryview]:
-        yield header(((part.key, part.dtype, [part.stop - part.start]) for part in parts), {"parts": described})
+        yield header(((part.key, part.dtype, [part.stop - part.start]) for part in parts), metadata)
         for _, pieces in entries:
             yield from map(raw, pieces())
 
@@ -96,6 +96,23 @@ def write(path: Path, entries: Sequence[Entry]) -> dict[str, Any]:
         file.flush()
         os.fsync(file.fileno())
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
+
+
+def _read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
+    """The table, and where the data starts."""
+    length = int.from_bytes(file.read(8), "little")
+    if length > os.fstat(file.fileno()).st_size:
+        raise ValueError("the header is longer than the file")
+    return json.loads(file.read(length)), 8 + length
+
+
+def order_of(path: Path) -> Order | None:
+    try:
+        with path.open("rb") as file:
+            serial, updates = json.loads(_read_header(file)[0]["__metadata__"]["order"])
+        return int(serial), int(updates)
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 class Shard:
@@ -111,10 +128,9 @@ class Shard:
         if (size := os.fstat(self._file.fileno()).st_size) != listed["bytes"]:
             raise damaged(path, f"it has {size} bytes, but {listed['bytes']} were written")
         try:
-            length = int.from_bytes(self._file.read(8), "little")
-            table = json.loads(self._file.read(min(length, size)))
+            table, start = _read_header(self._file)
             self.parts = [Part(**part) for part in json.loads(table["__metadata__"]["parts"])]
-            self._offsets = {part.key: 8 + length + table[part.key]["data_offsets"][0] for part in self.parts}
+            self._offsets = {part.key: start + table[part.key]["data_offsets"][0] for part in self.parts}
         except (ValueError, KeyError, TypeError):
             raise damaged(path, "its header cannot be read") from None
 

@@ -1,7 +1,8 @@
 """Saving a session's state, and going on from a saved one. Every rank makes the same calls."""
 
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from autostrategy.backend import modes, residence, snapshots, tensors
 from autostrategy.backend.optimizers import Optimizer
 from autostrategy.checkpoint import manifest, series, shards
 from autostrategy.checkpoint.entries import OPAQUE, entries_of
+from autostrategy.checkpoint.lock import locked
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.checkpoint.restored import Restored, fits
 from autostrategy.checkpoint.together import on_all, on_first
@@ -34,13 +36,12 @@ def save(session: Session, folder: Path, more: Mapping[str, Any]) -> None:
         entries = entries_of(source, session.model, session.optimizer, group.rank)
         name = manifest.shard_name(token, group.rank)
         folder.mkdir(parents=True, exist_ok=True)  # where it is not shared, the commit says so
-        generators = snapshots.generators()  # lazy weights draw from them, on this rank alone
-        try:
-            return {name: shards.write(folder / name, entries)} if entries else {}
-        finally:
-            snapshots.set_generators(generators)
+        if not entries:
+            return {}
+        with _undoing_draws(session, source):
+            return {name: shards.write(folder / name, entries, (more.get("serial", 0), source.counters.updates))}
 
-    with modes.eager():
+    with modes.eager(), locked(group, folder):
         session.catch_up()
         source = session.source
         token = on_first(group, what, begin)
@@ -53,6 +54,25 @@ def save(session: Session, folder: Path, more: Mapping[str, Any]) -> None:
         is_lazy = not all(residence.is_resident(w) for w in session.model.weights.values() if w.is_parameter)
         if not isinstance(source, State) and any(group.exchange(is_lazy, "the choice of a source")):
             load(session, opened(session, folder))  # the only place that has the values which were drawn
+
+
+@contextmanager
+def _undoing_draws(session: Session, source: Source) -> Iterator[None]:
+    """Lazy weights draw from the global generators, on this rank alone.
+
+    Without any, the generators are left alone, since a data loader's thread may be drawing too.
+    """
+    draws = any(
+        isinstance(source.origin(name) if isinstance(source, Restored) else source, ModelSource)
+        for name, weight in session.model.weights.items()
+        if weight.is_parameter and not residence.is_resident(weight)
+    )
+    generators = snapshots.generators() if draws else None
+    try:
+        yield
+    finally:
+        if generators is not None:
+            snapshots.set_generators(generators)
 
 
 def _described(session: Session) -> dict[str, Any]:

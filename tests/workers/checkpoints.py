@@ -1,5 +1,6 @@
 """Checkpoints and the Engine's data on real ranks."""
 
+import fcntl
 import json
 import os
 import resource
@@ -31,6 +32,7 @@ from saved import (
 from split_models import ODD_HEAD_TASK, OPTIMIZED
 
 from autostrategy import auto
+from autostrategy.checkpoint import manifest
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.comm import launched, world
 
@@ -144,6 +146,17 @@ def one_ranks_full_disk_or_bad_shard_stops_all_and_changes_nothing():
             engine.load(folder)
         train(engine, batches[2:])
     assert_same_weights(engine.state_dict(), plain_weights(MLP_TASK, adamw, batches))
+
+
+@case(2)
+def a_folder_in_use_stops_all():
+    engine = engine_for()
+    with shared_folder() as folder, (folder / manifest.LOCK).open("a") as other:
+        if RANK == 1:
+            fcntl.flock(other, fcntl.LOCK_EX)
+        world().group(tuple(range(SIZE))).barrier("the other job's start")
+        with pytest.raises(auto.CheckpointError, match="in use by another job"):
+            engine.save(folder)
 
 
 @case(2, own_shares={"split_data": False}, shards={"dataset": {"enable": True, "num_shards": 2}})
