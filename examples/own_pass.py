@@ -15,7 +15,7 @@ class CapRelu(auto.Pass):
         rewriter = context.rewriter(graph)
         for op in rewriter:
             if op.kind == "relu":
-                rewriter.replace(op.result, rewriter.call(paddle.clip, op.args[0], 0.0, self.attrs["at"]))
+                rewriter.replace(op.result, rewriter.call(paddle.clip, op.args[0], 0.0, self.attrs.get("at", 6.0)))
             else:
                 rewriter.keep(op)
         return rewriter.finish()
@@ -23,5 +23,5 @@ class CapRelu(auto.Pass):
 
 model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 1))
 optimizer = paddle.optimizer.SGD(0.1, parameters=model.parameters())
-engine = auto.Engine(model, nn.MSELoss(), optimizer, passes=[auto.new_pass("cap_relu", {"at": 6.0})])
+engine = auto.Engine(model, nn.MSELoss(), optimizer, strategy={"passes": ["cap_relu"]})
 print(engine.dry_run(np.zeros((16, 4), "float32"), np.zeros((16, 1), "float32"), world_size=2, diff=True))

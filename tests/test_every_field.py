@@ -271,6 +271,21 @@ given(
 given(GPT_ON_ONE, {}, "fused_passes", enable=True)
 given(GPT_ON_ONE, {"fused_passes.enable": True}, "fused_passes", fused_passes_list=["fuse_gemm_epilogue"])
 
+
+@auto.register_pass("without_tanh")
+class WithoutTanh(auto.Pass):
+    def apply(self, graph, context):
+        rewriter = context.rewriter(graph)
+        for op in rewriter:
+            if op.kind == "tanh":
+                rewriter.replace(op.result, op.args[0])
+            else:
+                rewriter.keep(op)
+        return rewriter.finish()
+
+
+given(TRAINED, {}, "", passes=["without_tanh"])
+
 given(TRAINED, {}, "qat", enable=True)
 given(
     TRAINED,

@@ -33,10 +33,12 @@ def engine_for(strategy=None, **options):
 BATCH = MLP_TASK.batches([8])[0]
 
 
-@pytest.mark.parametrize("named", [True, False])
-def test_a_users_pass_is_differentiated_and_shown(named):
-    strategy = {"fused_passes": {"enable": True, "fused_passes_list": ["tanh_to_sigmoid"]}} if named else {}
-    engine = engine_for(merged(2, **strategy), passes=[] if named else [auto.new_pass("tanh_to_sigmoid")])
+AS_A_FUSION = {"fused_passes": {"enable": True, "fused_passes_list": ["tanh_to_sigmoid"]}}
+
+
+@pytest.mark.parametrize("strategy", [{}, {"passes": ["tanh_to_sigmoid"]}, AS_A_FUSION])
+def test_a_users_pass_is_differentiated_and_shown(strategy):
+    engine = engine_for(merged(2, **strategy), passes=[] if strategy else [auto.new_pass("tanh_to_sigmoid")])
     assert "# pass tanh_to_sigmoid: +3 sigmoid, -3 tanh" in engine.dry_run(*BATCH, diff=True)
     plain = MLP_TASK.build()
     plain[1] = plain[3] = plain[5] = paddle.nn.Sigmoid()
@@ -47,6 +49,41 @@ def test_a_users_pass_is_differentiated_and_shown(named):
 
 def test_a_registered_pass_runs_only_when_asked():
     assert "sigmoid" not in engine_for({"fused_passes": {"enable": True}}).dry_run(*BATCH)
+
+
+def test_the_passes_field_leaves_the_fusions_on_and_their_list_says_that_it_does_not():
+    beside = engine_for({"passes": ["tanh_to_sigmoid"], "fused_passes": {"enable": True}}).dry_run(*BATCH)
+    assert "= sigmoid(" in beside and "<fuse_linear>" in beside and "note:" not in beside
+    instead = engine_for(AS_A_FUSION).dry_run(*BATCH)
+    assert "= sigmoid(" in instead and "<fuse_linear>" not in instead and "the built-in fusions are off" in instead
+
+
+def test_listed_passes_run_once_each_in_their_order():
+    ran = []
+
+    def apply(self, graph, context):
+        ran.append((self.name, self.attrs))
+        return graph
+
+    for name in ("listed_a", "listed_b", "listed_c"):
+        auto.register_pass(name)(type(name, (auto.Pass,), {"apply": apply}))
+    strategy = {"passes": ["listed_c", "listed_b", "listed_a", "listed_b"]}
+    engine_for(strategy, passes=[auto.new_pass("listed_c", {"at": 1})]).dry_run(*BATCH)
+    assert ran == [("listed_b", {}), ("listed_a", {}), ("listed_c", {"at": 1})]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("tanh_to_sigmod", 'did you mean "tanh_to_sigmoid"'),
+        ("qqq", "register yours with auto.register_pass"),
+        ("fuse_adamw", "fuse_update is built in.* under fused_passes"),
+        ("recompute", "recompute is built in.* under recompute"),
+    ],
+)
+def test_the_passes_field_takes_only_a_users_own(name, message):
+    with pytest.raises(auto.StrategyError, match=f"^passes: .*{message}"):
+        engine_for({"passes": [name]}).step(*BATCH)
 
 
 def declared(name, **contract):

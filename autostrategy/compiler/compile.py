@@ -65,7 +65,7 @@ class Compiler:
         for text in (*strategy.notes, *audit(strategy, self.mesh)):
             note(text)
         self.division = Division.of(strategy, strategy.pipeline.enable or self.mesh.pp > 1)
-        self.manager = PassManager([*passes_for(strategy, self.mesh), *passes])
+        self.manager = PassManager(passes_for(strategy, self.mesh, passes))
         self.context = Context(self.mesh, device, optimizer, note=note, where=strategy.where, model=model)
         for item in self.manager.passes:
             item.adopt(model, self.context)

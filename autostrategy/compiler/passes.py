@@ -17,6 +17,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Value, Variable
 from autostrategy.graph.analysis import pruned
 from autostrategy.graph.check import check
+from autostrategy.graph.seeds import seeded
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
 
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from autostrategy.runtime.state import State
 
 PHASES = ("batch", "numerics", "placement", "select", "differentiate", "memory", "update", "fuse", "schedule")
+SEEDS = "seeds"  # the capability that every random op has a seed
+_REGISTER = "register yours with auto.register_pass before the first batch, or install the package that has it"
 
 T = TypeVar("T")
 
@@ -88,7 +91,7 @@ class Pass:
         self.config: Any = configs[0] if configs else None
 
     def enabled(self, mesh: Mesh) -> bool:
-        """Whether it runs without being named in fused_passes_list."""
+        """Whether it runs without being named in passes or fused_passes_list."""
         return bool(getattr(self.config, "enable", False))
 
     def apply(self, graph: Graph, context: Context) -> Graph:
@@ -118,7 +121,7 @@ _registered: dict[str, type[Pass]] = {}
 
 
 def register_pass(name: str) -> Callable[[type[T]], type[T]]:
-    """Class decorator that makes a pass known to `new_pass` and to `fused_passes_list`."""
+    """Class decorator that makes a pass known to `new_pass` and to a strategy's `passes`."""
 
     def register(cls: Any) -> Any:
         if not (isinstance(cls, type) and issubclass(cls, Pass)):
@@ -155,14 +158,19 @@ def known_passes() -> dict[str, type[Pass]]:
     return dict(sorted(_registered.items()))
 
 
-def _named(name: str, place: str) -> list[type[Pass]]:
+def _is_built_in(cls: type[Pass]) -> bool:
+    return cls.__module__.partition(".")[0] == "autostrategy_passes"
+
+
+def _named(name: str, place: str, own: bool = False) -> list[type[Pass]]:
     known = known_passes()
     found = [cls for cls in known.values() if name in (cls.name, *cls.aliases)]
     if not found:
-        names = sorted({each for cls in known.values() for each in (cls.name, *cls.aliases)})
+        offered = [cls for cls in known.values() if not (own and _is_built_in(cls))]
+        names = sorted({each for cls in offered for each in (cls.name, *cls.aliases)})
         near = difflib.get_close_matches(name, names, 1)
         fusions = ", ".join(cls.name for cls in known.values() if cls.fusion)
-        advice = f'did you mean "{near[0]}"?' if near else f"the fusions are {fusions}"
+        advice = f'did you mean "{near[0]}"?' if near else _REGISTER if own else f"the fusions are {fusions}"
         raise StrategyError(f"{place}: no pass is named {name!r}; {advice}")
     return found
 
@@ -179,16 +187,36 @@ def new_pass(name: str, pass_attrs: Mapping[str, Any] | None = None) -> Pass:
     return _configured(cls, Strategy(nested({cls.sections[0]: attrs})), {})
 
 
-def passes_for(strategy: Strategy, mesh: Mesh) -> list[Pass]:
+def _own_passes(strategy: Strategy) -> list[type[Pass]]:
+    place = strategy.where("passes")
+    own = list(dict.fromkeys(cls for name in strategy.passes for cls in _named(name, place, own=True)))
+    for cls in filter(_is_built_in, own):
+        switch = "fused_passes" if cls.fusion else cls.sections[0] if cls.sections else None
+        advice = f"turn it on under {switch}" if switch else "it runs whenever it is needed"
+        raise StrategyError(f"{place}: {cls.name} is built in, and this list is for your own; remove it, and {advice}")
+    return own
+
+
+def fusion_notes(strategy: Strategy) -> Iterator[str]:
+    """A list of fusions replaces the default ones, which is seldom meant if it names none of them."""
+    fused, place = strategy.fused_passes, strategy.where("fused_passes.fused_passes_list")
+    named = [cls for name in fused.fused_passes_list for cls in _named(name, place)]
+    if fused.enable and named and not any(map(_is_built_in, named)):
+        yield f"{place} names only your own passes, so the built-in fusions are off; to keep them, use the field passes"
+
+
+def passes_for(strategy: Strategy, mesh: Mesh, given: Sequence[Pass] = ()) -> list[Pass]:
+    """Those that the strategy turns on, those that it lists, and the `given` ones, which stand for their names."""
+    own, instances = _own_passes(strategy), set(map(type, given))
     fused, place = strategy.fused_passes, strategy.where("fused_passes.fused_passes_list")
     named = {cls for name in fused.fused_passes_list for cls in _named(name, place)}
     chosen = []
     for cls in known_passes().values():
         instance = _configured(cls, strategy, {})
         fuses = fused.enable and (cls in named if named else cls.fusion)
-        if fuses or instance.enabled(mesh):
+        if cls not in own and (fuses or instance.enabled(mesh)):
             chosen.append(instance)
-    return chosen
+    return [*chosen, *(_configured(cls, strategy, {}) for cls in own if cls not in instances), *given]
 
 
 class PassManager:
@@ -215,13 +243,15 @@ class PassManager:
 
     def steps(self, graph: Graph, context: Context) -> Iterator[tuple[str, Graph]]:
         """Each pass's name, and the graph after it."""
-        for item in self.passes:
+        seeder = max((index for index, item in enumerate(self.passes) if SEEDS in item.provides), default=0)
+        for index, item in enumerate(self.passes):
             context.running = _name(item)
             result = item.apply(graph, context)
             if not isinstance(result, Graph):
                 raise TypeError(f"pass {context.running!r} returned {result!r}; apply must return a graph")
             if result is not graph:
-                check(result, context.running)
+                result = seeded(result) if index >= seeder else result
+                check(result, context.running, seeded=index >= seeder)
                 graph = pruned(result)
             yield context.running, graph
 

@@ -37,6 +37,8 @@ class Rewriter:
         """New ops get the layer, line, marks, role and stage of `op`, but for `changes`."""
         fields = ("scope", "source", "marks", "role", "stage")
         self._place = {name: getattr(op, name) for name in fields if op is not None} | changes
+        if op is not None and (sites := self.graph.sites):
+            self._place["site"] = op.site or next((value for value in op.results if value in sites), None)
 
     def current(self, value: Value) -> Value:
         return self._replaced.get(value, value)

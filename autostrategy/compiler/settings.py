@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from autostrategy.compiler.passes import known_passes
+from autostrategy.compiler.passes import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
 from autostrategy.graph.patterns import within
@@ -21,6 +21,7 @@ _CORE = (
     "mesh.dp",
     "gradient_merge",
     "fused_passes",
+    "passes",
     "dataset",
     "auto_mode",
     "planner",
@@ -83,7 +84,7 @@ def audit(strategy: Strategy, mesh: Mesh) -> list[str]:
         "pipeline.enable": mesh.pp > 1,
         "recompute.enable": any(field.startswith("activation_checkpointing.") for field in changed),
     }
-    notes, refused = [], []
+    notes, refused = list(fusion_notes(strategy)), []
     idle: dict[str, list[str]] = {}
     for field in changed:
         off = [name for name, value in _switches(strategy, field) if value in (False, "none")]

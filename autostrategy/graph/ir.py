@@ -133,6 +133,7 @@ class Op:
     role: str = "forward"
     stage: int = 0  # the pipeline chunk
     seed: Value | None = None  # makes a random op repeatable
+    site: Value | None = None  # on a replayed op, and on ops put at it or at its original: the original's result
 
     @cached_property
     def inputs(self) -> tuple[Value, ...]:
@@ -240,6 +241,11 @@ class Graph:
             for value in dict.fromkeys(op.inputs):
                 users.setdefault(value, []).append(op)
         return users
+
+    @cached_property
+    def sites(self) -> frozenset[Value]:
+        """The results of the forward ops that backward runs again."""
+        return frozenset(op.site for op in self.ops if op.site is not None)
 
     def replace(self, **changes: Any) -> "Graph":
         return replace(self, **changes)

@@ -57,7 +57,7 @@ class QATConfig(Section):
 
 class FusedPassesConfig(Section):
     enable: bool = setting(False, "Replace groups of ops with fused ones.")
-    fused_passes_list: list[str] = setting([], "Fusions by name. Empty means all that apply.")
+    fused_passes_list: list[str] = setting([], "The only fusions to apply, by name. Empty means all that apply.")
 
 
 class FusedLinearPromotionConfig(Section):

@@ -61,6 +61,9 @@ class Strategy(Section):
     seed: int | None = setting(None, "Seed for dropout and other random ops.", ge=0)
     reinit: bool = inert(False, "training starts from the weights that the model holds")
     timeout: float = setting(1800.0, "Seconds that a rank waits for another before the job fails.", gt=0)
+    passes: list[str] = setting(
+        [], "Your own passes, by their registered names, to run in this order. They leave the fusions as they are."
+    )
 
     mesh: MeshConfig = subsection(MeshConfig, "How the ranks are arranged.")
     amp: AmpConfig = subsection(AmpConfig, "Mixed precision and loss scaling.")

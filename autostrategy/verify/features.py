@@ -69,6 +69,10 @@ class Setup:
         for item in self.passes:
             left = replace(left, passes=left.passes[1:])
             yield f"the pass {item.name or type(item).__name__}", left
+        for index, name in enumerate(self.strategy.passes, 1):
+            rest = {"passes": self.strategy.passes[index:]}
+            left = replace(left, strategy=Strategy(nested(left.strategy.changed() | rest)))
+            yield f"the pass {name}", left
         fused = self.strategy.fused_passes
         names = list(fused.fused_passes_list) if fused.enable else []
         while names:

@@ -8,8 +8,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Feed, Graph, Op, Output, Value
 from autostrategy.graph.analysis import pruned
 from autostrategy.graph.ir import map_args
-
-from .seeds import is_random
+from autostrategy.graph.seeds import is_random
 
 _SHAPED_BY_VALUES = ("nonzero", "unique", "bincount", "nms")
 

@@ -50,6 +50,8 @@ class Replay:
         for op in sorted(needed, key=self._order.__getitem__):
             # Also for a weight gradient, which may wait: an input gradient further on may read the same copy.
             outs, marks = map_args(op.outs, Value.like), {**op.marks, REPLAYED: str(self.segments[op])}
-            copy = self._rewriter.keep(op.reading(self._current), outs=outs, marks=marks, role="backward")
+            copy = self._rewriter.keep(
+                op.reading(self._current), outs=outs, marks=marks, role="backward", site=op.result
+            )
             self._again.update((old, new) for old, new in zip(op.results, copy.results) if old in self.dropped)
             self.segments[copy] = self.segments[op]

@@ -1,0 +1,62 @@
+"""Random ops draw from a seed that the runtime derives, so that recompute and a resume replay them."""
+
+from collections import Counter
+from collections.abc import Hashable
+
+from autostrategy.graph.ir import Feed, Graph, Op, Value
+
+_RANDOM = frozenset(
+    "dropout uniform gaussian truncated_gaussian_random randint randperm bernoulli poisson multinomial binomial "
+    "exponential_ uniform_inplace uniform_inplace_ gaussian_inplace gaussian_inplace_ standard_gamma dirichlet "
+    "gumbel_softmax rrelu rnn random_ class_center_sample flash_attn memory_efficient_attention "
+    "fractional_max_pool2d fractional_max_pool3d".split()
+)
+_FIXING = ("is_test", "seed", "fix_seed", "random_u")
+_RATES = ("dropout_prob", "dropout", "dropout_p")
+
+
+def is_random(op: Op) -> bool:
+    if op.kind not in _RANDOM or op.primitive or any(op.attrs.get(name) for name in _FIXING):
+        return False
+    return all(op.attrs.get(name, 1) for name in _RATES)
+
+
+def is_unseeded(op: Op) -> bool:
+    return op.seed is None and is_random(op)
+
+
+def seeded(graph: Graph) -> Graph:
+    """`graph` with a seed for each random op that has none. An op and its replay in backward get the same one."""
+    if not any(map(is_unseeded, graph.ops)):
+        return graph
+    first = 1 + max((feed.number for feed in graph.feeds.values() if feed.kind == "seed"), default=-1)
+    seeds: dict[Hashable, Value] = {}
+    seen: Counter[Hashable] = Counter()
+    ops, feeds = [], dict(graph.feeds)
+    has_shards = any(value.split for value in graph.producers)
+    for op in graph.ops:
+        if is_unseeded(op):
+            seen[op.site, op.role] += 1
+            draw = op if op.site is None else (op.site, seen[op.site, op.role])
+            if draw not in seeds:
+                seeds[draw], axis = Value((1,), "int32"), "mp" if has_shards and _draws_a_shard(op, graph) else ""
+                feeds[seeds[draw]] = Feed("seed", first + len(seeds) - 1, axis)
+            op = op.replace(seed=seeds[draw])
+        ops.append(op)
+    return graph.replace(ops=tuple(ops), feeds=feeds)
+
+
+def _draws_a_shard(op: Op, graph: Graph) -> bool:
+    """Whether the mp ranks each draw their own part of a split tensor, and so must not draw alike.
+
+    What a pass adds after tensor parallelism has no split in its types, but the values that it meets have.
+    """
+    if any(value.split for value in op.inputs):
+        return True
+    users = graph.users.get(op.result, ())
+    return bool(users) and all(
+        user.origin == op.origin
+        and [value.shape for value in user.results[:1]] == [op.result.shape]
+        and _draws_a_shard(user, graph)
+        for user in users
+    )
