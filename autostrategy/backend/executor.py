@@ -1,7 +1,7 @@
 """Lowering a run of Paddle's ops to a PIR program, and running it on eager tensors without copies."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -46,12 +46,23 @@ def _keep(source: Any) -> None:
         maker.operand_source(operand).persistable = True
 
 
+def _tensors_of(scope: Any) -> list[Any]:
+    """Every tensor that outlasts a run, the ones that Paddle names itself too, but for the shape-only operands."""
+    found = []
+    for name in scope.local_var_names():
+        if not name.startswith("shape"):
+            with suppress(ValueError):  # a list, whose items have names of their own
+                found.append(scope.find_var(name).get_tensor())
+    return found
+
+
 class Executable:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._program = lower(ops, inputs, outputs)
         self._scope = core.Scope()
         self._inputs = [self._scope.var(f"in{index}").get_tensor() for index in range(len(inputs))]
         self._outputs: list[Any] = []
+        self._persistable = self._inputs
         self._count = len(outputs)
         for index, meta in enumerate(_metas(ops)):
             dense = self._scope.var(f"shape{index}").get_tensor()
@@ -71,9 +82,8 @@ class Executable:
             # Some results, such as batch norm's scratch space, are left empty by some kernels.
             return [tensors.wrap(dense) if dense._is_initialized() else None for dense in self._outputs]
         finally:
-            for dense in self._inputs:
-                dense._clear()
-            for dense in self._outputs:
+            # The next run would write into whatever memory the scope kept, and a result may be a view of it.
+            for dense in self._persistable:
                 dense._clear()
 
     def _first_run(self) -> None:
@@ -89,6 +99,7 @@ class Executable:
         with in_order, modes.quiet():
             executor = core.StandaloneExecutor(place, plan, self._scope)
             self._outputs = [self._scope.find_var(f"out{index}").get_tensor() for index in range(self._count)]
+            self._persistable = _tensors_of(self._scope)
             executor.run([], False)
         self._executor = executor
 

@@ -62,6 +62,10 @@ def add_into(target: Tensor, values: Tensor) -> None:
         paddle._C_ops.add_(target, cast(values, dtype))
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return bool(tensor._is_initialized())
+
+
 def view(tensor: Tensor) -> np.ndarray:
     """A CPU tensor's memory as a writable array."""
     return np.from_dlpack(tensor)

@@ -109,6 +109,7 @@ class Primitive:
     writes: tuple[str, ...] = ()
     fetches: bool = False  # makes its `bucket`'s weights whole, in the buffer of an operand if it is given one
     background: bool = False  # it only starts the work, and a later op waits for it
+    reserves: bool = False  # its result is empty memory, which later ops fill
 
 
 class Call(NamedTuple):

@@ -1,5 +1,6 @@
 """Running a routine's steps over the tensors of one micro-batch."""
 
+import os
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,6 +18,7 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Const, Feed, Graph, Op, Value
 from autostrategy.runtime.axes import Axes
 from autostrategy.runtime.buckets import Held
+from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
 from autostrategy.runtime.state import State
 from autostrategy.runtime.update import Update
 
@@ -74,6 +76,7 @@ class Frame(dict[Value, Tensor]):
 
     def __init__(self, graph: Graph, moment: Moment) -> None:
         self.graph, self.moment = graph, moment
+        self.checksums = Checksums(graph) if os.environ.get(CHECK_VALUES) == "1" else None
 
     def __missing__(self, value: Value) -> Tensor:
         if value in self.graph.names:
@@ -88,10 +91,19 @@ _lowered: "WeakKeyDictionary[Routine, list[Callable[[Frame], Sequence[Tensor]]]]
 def run(routine: Routine, frame: Frame) -> None:
     if routine not in _lowered:
         _lowered[routine] = [_lower(step) for step in routine.steps]
+    checksums = frame.checksums
+    if checksums:
+        checksums.record(frame, routine.takes)
     for step, call in zip(routine.steps, _lowered[routine]):
+        if checksums:
+            checksums.before(frame, step)
         frame.update(zip(step.outputs, call(frame)))
+        if checksums:
+            checksums.after(frame, step)
         for value in step.frees:
             del frame[value]
+    if checksums:
+        checksums.verify(frame, (*routine.gives, *routine.reports.values()), "it was handed on")
 
 
 def run_primitive(op: Op, frame: Frame) -> Sequence[Tensor]:

@@ -56,7 +56,7 @@ def _put(moment: Moment, op: Op, buffer: Any, value: Any) -> Any:
 
 SLICE = Primitive("slice_checkpoint", _slice)
 GATHER = Primitive("all_gather_checkpoint", _gather, sent=_gathered_bytes)
-RESERVE = Primitive("checkpoint_buffer", _reserve)
+RESERVE = Primitive("checkpoint_buffer", _reserve, reserves=True)
 PUT = Primitive("put_checkpoint", _put, view=True)
 TO_HOST = Primitive("checkpoint_to_host", lambda moment, op, value: value.cpu())
 TO_DEVICE = Primitive("checkpoint_to_device", lambda moment, op, value: value.to(modes.place()))
