@@ -62,7 +62,7 @@ class Subject:
         from autostrategy.backend.layers import LayerModel
         from autostrategy.engine.batch import Batch, placeholder
         from autostrategy.engine.capture import at_first_update
-        from autostrategy.engine.data import Batches
+        from autostrategy.engine.data.batches import Batches
         from autostrategy.engine.session import Session
 
         def replaced(own: Session, batch: Batch) -> T:

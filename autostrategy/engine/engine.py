@@ -14,7 +14,8 @@ from autostrategy.backend.optimizers import parameters_of
 from autostrategy.compiler.passes import Pass
 from autostrategy.engine import loops
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import Batches, check_counts
+from autostrategy.engine.data.batches import Batches, check_counts
+from autostrategy.engine.data.shares import SharedBatches
 from autostrategy.engine.fitting import Fit, Saves
 from autostrategy.engine.loops import History, Logs
 from autostrategy.engine.position import Position
@@ -22,7 +23,6 @@ from autostrategy.engine.programs import Programs
 from autostrategy.engine.progress import Progress
 from autostrategy.engine.saving import as_path
 from autostrategy.engine.session import Session
-from autostrategy.engine.shares import SharedBatches
 from autostrategy.engine.static import parallelize
 from autostrategy.errors import ModelError
 

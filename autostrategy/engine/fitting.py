@@ -12,7 +12,7 @@ from autostrategy.checkpoint import series
 from autostrategy.checkpoint.together import on_first
 from autostrategy.engine import checkpoints, loops
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import Batches
+from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.loops import History, Logs
 from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.position import Position, history_of, storable

@@ -8,7 +8,7 @@ import numpy as np
 
 from autostrategy.backend.callbacks import Callbacks
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import Batches
+from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.progress import Progress
 

@@ -8,12 +8,12 @@ import paddle
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.model import Spec
 from autostrategy.engine.batch import Batch, as_array, placeholder
-from autostrategy.engine.data import Batches
-from autostrategy.engine.loader import Feed, Loader
+from autostrategy.engine.data.batches import Batches
+from autostrategy.engine.data.loader import Feed, Loader
+from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.loops import Logs
 from autostrategy.engine.running import Running, default_names
 from autostrategy.engine.session import Session
-from autostrategy.engine.shares import Shares
 from autostrategy.engine.static import Trainer
 from autostrategy.errors import ModelError
 

@@ -9,9 +9,9 @@ import paddle
 
 from autostrategy.backend import modes
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import Batches, collate, eagerly, to_batch
+from autostrategy.engine.data.batches import Batches, collate, eagerly, to_batch
+from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.session import Session
-from autostrategy.engine.shares import Shares
 from autostrategy.errors import ModelError
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from autostrategy.compiler.pieces import Piece, even
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import Batches, check_counts, eagerly
+from autostrategy.engine.data.batches import Batches, check_counts, eagerly
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
 

@@ -1,0 +1,1 @@
+"""Reading datasets as batches, with the work divided among the ranks."""
