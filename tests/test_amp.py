@@ -75,12 +75,97 @@ def test_merge_and_recompute_agree_with_amp_alone():
 
 
 @pytest.mark.parametrize(("master_grad", "total"), [(True, 1.5), (False, 1.0)])
-def test_master_gradients_keep_small_contributions(master_grad, total):
+def test_master_gradients_keep_small_contributions(master_grad, total, capsys):
     model = nn.Linear(1, 1, nn.initializer.Constant(0), bias_attr=False)
     strategy = merged(257, **amp("bfloat16", "o2", use_master_grad=master_grad))
     engine = auto.Engine(model, paddle.sum, paddle.optimizer.SGD(1.0, parameters=model.parameters()), strategy=strategy)
     engine.step(np.array([[1.0]] + [[2.0**-9]] * 256, "float32"), None)
     assert engine.state_dict()["weight"] == -total
+    assert capsys.readouterr().err.count("set amp.use_master_grad: true") == (not master_grad)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "level", "steps", "is_noted"),
+    [
+        ("bfloat16", "o3", 16, True),
+        ("bfloat16", "o2", 8, False),
+        ("bfloat16", "o1", 16, False),
+        ("float16", "o2", 16, False),
+    ],
+)
+def test_only_long_sums_in_low_precision_get_a_note(dtype, level, steps, is_noted):
+    engine = engine_for(RELU_TASK, merged(steps, **amp(dtype, level)))
+    assert ("many micro-batches" in engine.dry_run(*RELU_TASK.batches([16])[0])) == is_noted
+
+
+RATES = np.array([0.93, 0.093, 0.0093, 0.00093], "float32")
+
+
+class Rotary(nn.Layer):
+    """Tables of cosines, from positions and frequencies in the forms that libraries keep them in."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("rates", paddle.to_tensor(RATES))
+        self.register_buffer("places", paddle.arange(600, dtype="float32"))
+        self.frozen = self.create_parameter([4], default_initializer=nn.initializer.Assign(RATES))
+        self.frozen.stop_gradient = True
+
+    def forward(self, x, ids):
+        hidden = self.linear(x)
+        counted = paddle.ones_like(hidden[0, :, 0]).cumsum(0) - 1
+        angles = [
+            paddle.outer(paddle.arange(600, dtype="float32"), self.rates),
+            paddle.einsum("i,j->ij", self.places, self.rates),
+            ids.astype(hidden.dtype)[0, :, None] @ self.rates[None],
+            counted[:, None] @ self.rates[None],
+            self.places[:, None] @ self.frozen[None],
+        ]
+        return hidden, *(paddle.cos(angle)[None] for angle in angles)
+
+
+class PartlyCast(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.LayerList([nn.Linear(4, 4) for _ in range(5)])
+
+    @paddle.amp.auto_cast(enable=False)
+    def decorated(self, x):
+        return self.layers[0](x)
+
+    def forward(self, x):
+        first = self.decorated(x)
+        with paddle.amp.auto_cast(enable=False):
+            before = self.layers[1](x)
+            with paddle.amp.auto_cast(dtype="bfloat16"):
+                nested = self.layers[2](x)
+            after = self.layers[3](x)
+        return first, before, nested, after, self.layers[4](x)
+
+
+def exact_outputs(model, strategy, *inputs):
+    """Which outputs equal eager Paddle's in float32, once an update has placed the weights."""
+    expected = [output.numpy() for output in model(*map(paddle.to_tensor, inputs))]
+    optimizer = paddle.optimizer.SGD(0.0, parameters=model.parameters())
+    engine = auto.Engine(model, lambda *outputs: sum(out.mean() for out in outputs), optimizer, strategy=strategy)
+    engine.step(list(inputs))
+    (found,) = engine.predict([tuple(array[0] for array in inputs)], len(inputs), verbose=0)
+    return [np.allclose(*pair, rtol=0, atol=1e-6) for pair in zip(found, expected, strict=True)]
+
+
+@pytest.mark.parametrize("strategy", [amp("bfloat16"), amp("float16", "o2"), amp("bfloat16", "o3", use_promote=False)])
+def test_values_from_positions_and_constants_stay_float32(strategy):
+    x = np.random.default_rng(0).normal(size=(1, 600, 4)).astype("float32")
+    assert exact_outputs(Rotary(), strategy, x, np.arange(600)[None]) == [False, *[True] * 5]
+
+
+@pytest.mark.filterwarnings("ignore:amp_guard can only")
+@pytest.mark.parametrize("level", [None, "o1", "o2", "o3"])
+def test_the_models_own_auto_cast_turns_casts_off(level):
+    x = np.random.default_rng(0).normal(size=(1, 8, 4)).astype("float32")
+    found = exact_outputs(PartlyCast(), amp("bfloat16", level) if level else {}, x)
+    assert found == [True, True, not level, True, not level]
 
 
 def test_an_overflow_is_skipped_and_the_scale_adapts():
@@ -181,7 +266,7 @@ def test_lists_take_old_names_and_override_the_defaults():
     strategy = amp("float16", custom_white_list=["softmax", "elementwise_add"], custom_black_list=["matmul_v2"])
     graph = gpu_graph(SMALL_GPT, strategy)
     assert types(graph, "matmul") == {"float32"}
-    assert types(graph, "softmax") == types(graph, "add") == {"float16"}
+    assert types(graph, "softmax") == types(graph, "add", "blocks") == {"float16"}
 
 
 def test_paddles_own_lists_are_accepted():

@@ -59,6 +59,11 @@ def test_exceptions_are_handled_and_said(verify, settings, script, said):
     assert re.search(said, verify(*settings, script=script))
 
 
+@pytest.mark.parametrize("script", ["dicts", "static-layer dicts"])
+def test_the_reference_calls_the_loss_as_the_engine_does(verify, script):
+    assert "verified:" in verify(*MERGED, script=script)
+
+
 def test_a_plain_model_needs_no_stated_exception(verify):
     assert not re.search("dropout|batch norm|sums", verify(*MERGED, script=""))
 

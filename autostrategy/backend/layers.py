@@ -2,16 +2,16 @@
 
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import paddle
 
-from autostrategy.backend import marks, modes
+from autostrategy.backend import autocast, marks, modes
 from autostrategy.backend.lift import users_line
 from autostrategy.backend.model import Model, Scope, Spec, ancestry, state_sources
-from autostrategy.backend.nests import leaves, loss_in
+from autostrategy.backend.nests import leaves, loss_arguments, loss_in
 from autostrategy.backend.scope import ScopeWeight
 from autostrategy.backend.shapes import specialise
 from autostrategy.backend.shortcuts import quick_tracing
@@ -93,17 +93,17 @@ class LayerModel(Model):
             if not root.training:
                 root.train()
 
+    def loss_of(self, batch: list[Any], inputs: int) -> Any:
+        """What training minimises, by plain calls. The first `inputs` tensors are the model's."""
+        return loss_in(_call_with_loss(self._call, self._loss, batch, inputs)[1])
+
     def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
         call, loss = self._call, None if mode == "predict" else self._loss
         inputs = sum(not spec.is_label for spec in specs)
-
         has_loss = loss is not None or mode == "train"
 
         def forward(batch: list[Any]) -> list[Any]:
-            result = call(*batch[:inputs])
-            outputs = leaves(result)
-            if loss is not None:
-                result = loss(*([result] if isinstance(result, Mapping) else outputs), *batch[inputs:])
+            outputs, result = _call_with_loss(call, loss, batch, inputs)
             return [*outputs, loss_in(result)] if has_loss else outputs
 
         before = self._settings()
@@ -113,6 +113,7 @@ class LayerModel(Model):
             with (
                 self._in_mode(mode),
                 self._scopes() as scope,
+                autocast.marking_disabled_regions(),
                 modes.quiet() as caught,
                 record(forward, specs) as (ops, state, feeds, results),
             ):
@@ -195,6 +196,15 @@ class LayerModel(Model):
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+def _call_with_loss(call: Any, loss: Any, batch: list[Any], inputs: int) -> tuple[list[Any], Any]:
+    """The model's tensors, and what the loss returns. Without a loss, what the model returns stands for that."""
+    result = call(*batch[:inputs])
+    outputs = leaves(result)
+    if loss is not None:
+        result = loss(*loss_arguments(result), *batch[inputs:])
+    return outputs, result
 
 
 def _cause(error: Exception) -> str:

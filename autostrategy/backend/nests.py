@@ -19,6 +19,12 @@ def leaves(nest: Any) -> list[Any]:
 
 
 @paddle.jit.not_to_static
+def loss_arguments(result: Any) -> list[Any]:
+    """What the loss gets before the labels: a model's dict as it is, or else its tensors one by one."""
+    return [result] if isinstance(result, Mapping) else leaves(result)
+
+
+@paddle.jit.not_to_static
 def loss_in(result: Any) -> Any:
     """What is minimised: a dict's "loss", or else the first tensor."""
     if isinstance(result, Mapping) and len(result) > 1:

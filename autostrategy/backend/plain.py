@@ -11,7 +11,6 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.layers import LayerModel
 from autostrategy.backend.model import Model, Spec
 from autostrategy.backend.optimizers import parameters_of
 from autostrategy.backend.programs import ProgramModel
@@ -83,7 +82,7 @@ class _Eager(Plain):
         with self._model._in_mode("train"), modes.quiet():
             for arrays, factor in parts:
                 arrays = [a.astype("float64") if self._widened and a.dtype == "float32" else a for a in arrays]
-                loss = _loss(self._model, [paddle.to_tensor(array) for array in arrays], self._inputs)
+                loss = self._model.loss_of([paddle.to_tensor(array) for array in arrays], self._inputs)
                 (loss * factor).backward()
                 total += loss.item() * factor
         yield total
@@ -114,11 +113,6 @@ def _dense(param: Any) -> np.ndarray:
     return dense
 
 
-def _loss(model: LayerModel, batch: list[Any], inputs: int) -> Any:
-    outputs = [output for output in paddle.utils.flatten(model._call(*batch[:inputs])) if output is not None]
-    return outputs[0] if model._loss is None else paddle.utils.flatten(model._loss(*outputs, *batch[inputs:]))[0]
-
-
 class _Static(Plain):
     """Paddle's executor, on copies of the program and in a scope of its own."""
 
@@ -146,7 +140,7 @@ class _Static(Plain):
         specs = [s._replace(shape=(-1, *s.shape[1:])) if s.has_rows else s for s in self._specs]
         with (
             model._in_mode("train"),
-            model._record_static(lambda batch: [_loss(model, batch, inputs)], specs) as (ops, _, feeds, (loss,)),
+            model._record_static(lambda batch: [model.loss_of(batch, inputs)], specs) as (ops, _, feeds, (loss,)),
         ):
             return self._cloned(ops, loss, feeds)
 

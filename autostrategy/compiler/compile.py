@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from autostrategy.runtime.state import State
 
 _PLANS_KEPT = 64
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 
 
 class Request(NamedTuple):
@@ -81,6 +82,8 @@ class Compiler:
         """What to compile for the largest piece of a batch, and every dp rank's pieces."""
         pieces = self.division.pieces(shares)
         if mode == "train" and (text := underfilled(self.mesh.pp, len(pieces[0]))):
+            self.context.note(text)
+        if mode == "train" and (text := _rounded_sum(self.strategy, len(pieces[0]))):
             self.context.note(text)
         request = Request(mode, tuple(specs), outputs=outputs)
         if len(pieces) * len(pieces[0]) == 1:
@@ -166,3 +169,17 @@ class Compiler:
                 "model's parameters, and check stop_gradient and detach()"
             )
         return reached
+
+
+def _rounded_sum(strategy: Strategy, micro_batches: int) -> str | None:
+    """What to tell the user once a sum of gradients keeps no more than four bits of each term."""
+    amp = strategy.amp
+    if not amp.enable or amp.level == "o1" or amp.use_master_grad:
+        return None
+    bits = _SIGNIFICANT_BITS[amp.dtype]
+    if micro_batches < 2 ** (bits - 4):
+        return None
+    return (
+        f"amp: the gradients of an update's many micro-batches are summed in {amp.dtype}, which drops any term below "
+        f"1/{2**bits} of the sum; set amp.use_master_grad: true to sum them in float32"
+    )

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from autostrategy.annotations.regions import GUARDED
+from autostrategy.backend.autocast import NO_CAST
 from autostrategy.compiler.passes import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, LossScaling, Op, patterns
@@ -11,6 +12,7 @@ from autostrategy.strategy.execution import AmpConfig
 
 from .casts import WIDE, Casts, held_wide, low_ports
 from .lists import lists_for
+from .positions import positional_ops
 
 _GUARDS = {"float16": "use_fp16_guard", "bfloat16": "use_bf16_guard"}
 _DYNAMICS = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "decr_ratio")
@@ -27,6 +29,7 @@ class MixedPrecision(Pass):
         config = self.config
         lists = lists_for(config, graph, context)
         held = held_wide(graph, lists) | self._unguarded(graph, context) | self._named(graph, context)
+        held |= {op for op in graph.ops if NO_CAST in op.marks} | positional_ops(graph, _frozen(context))
         low = [] if config.level == "o1" else context.decide("amp weights", lambda: _low_weights(graph, held))
         weights = {name: graph.variables[name] for name in low if name in graph.variables}
         # A frozen weight stays in float32 and is cast for each use, so it comes back as it was given.
@@ -74,6 +77,10 @@ class MixedPrecision(Pass):
             if any(patterns.within(call.path, found) for call in op.scope)
             or any(graph.names.get(value) in found for value in op.inputs)
         }
+
+
+def _frozen(context: Context) -> set[str]:
+    return {name for name, weight in context.model.weights.items() if weight.frozen} if context.model else set()
 
 
 def _low_weights(graph: Graph, held: set[Op]) -> list[str]:

@@ -52,6 +52,15 @@ class CalledDropout(nn.Layer):
         return nn.functional.dropout(x, 0.5)
 
 
+class Named(nn.Layer):
+    def forward(self, x):
+        return {"logits": x, "aux": x.square().mean()}
+
+
+def named_losses(outputs, labels):
+    return {"aux": outputs["aux"], "loss": nn.functional.cross_entropy(outputs["logits"], labels)}
+
+
 words = sys.argv[1:]
 if "unseeded" not in words:
     paddle.seed(paddle.distributed.get_rank())
@@ -68,6 +77,8 @@ middle = [make() for word, make in extras.items() if word in words]
 model = nn.Sequential(nn.Linear(6, 8), *middle, nn.Tanh(), nn.Linear(8, 3))
 if "classes" in words:  # so unlikely that Paddle's softmax rounds many of them away
     model = nn.Linear(6, 50257, bias_attr=nn.initializer.Assign([0.0] + [-17.0] * 50256))
+if "dicts" in words:
+    model.append(Named())
 rate = paddle.optimizer.lr.ExponentialDecay(0.01, 0.5)
 optimizer = paddle.optimizer.AdamW(rate, parameters=model.parameters(), grad_clip=nn.ClipGradByGlobalNorm(0.01))
 x, y = np.random.randn(12, 6).astype("float32"), np.random.randint(0, 1 if "classes" in words else 3, (12, 1))
@@ -77,4 +88,5 @@ if "static" in words:
     loss = nn.functional.cross_entropy(model(inputs), labels)
     auto.parallelize(loss, optimizer, passes=passes).run({"x": x, "y": y})
 else:
-    auto.Engine(model, nn.CrossEntropyLoss(), optimizer, passes=passes).step(x, y)
+    loss = named_losses if "dicts" in words else nn.CrossEntropyLoss()
+    auto.Engine(model, loss, optimizer, passes=passes).step(x, y)
