@@ -1,13 +1,33 @@
 """The errors that mean bad input rather than a fault in the library."""
 
+from autostrategy.terminal import Lines
 
-class StrategyError(ValueError):
+
+class PrintableError(Exception):
+    """Its text is safe to print, whatever names were put into it. Give it `Lines` for more than one line."""
+
+    def __str__(self) -> str:
+        if self.args and isinstance(self.args[0], Lines):
+            return self.args[0]
+        first, *others = super().__str__().split("\n")
+        # Paddle's errors run over several lines, and a message that quotes one keeps those breaks.
+        cause = str(self.__cause__ or self.__context__).split("\n")[1:] if others else []
+        quoted, lines = tuple(filter(None, map(str.strip, cause))), [first]
+        for line in others:
+            if quoted and (not line.strip() or line.strip().startswith(quoted)):
+                lines.append(line)
+            else:
+                lines[-1] += f"\n{line}"
+        return Lines.of(lines)
+
+
+class StrategyError(PrintableError, ValueError):
     """A strategy that is malformed, or that cannot be applied to this model or job."""
 
 
-class ModelError(ValueError):
+class ModelError(PrintableError, ValueError):
     """A model, optimizer or batch that cannot be compiled or run."""
 
 
-class CheckpointError(ValueError):
+class CheckpointError(PrintableError, ValueError):
     """A checkpoint that is missing, damaged or made for another model."""

@@ -1,17 +1,21 @@
 """The command line. Exit status: 0 for success, 1 for a failed run or comparison, 2 for bad input."""
 
 import atexit
+import errno
 import gc
 import importlib
 import sys
-from collections.abc import Sequence
-from typing import Annotated
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from autostrategy import __version__
 from autostrategy.cli.common import BAD_INPUT, FAILED_RUN
 from autostrategy.errors import CheckpointError, ModelError, StrategyError
+from autostrategy.terminal import printable
 
 # Command name -> "module:function". `--help` imports them all, so they import Paddle inside the function.
 COMMANDS = {
@@ -43,12 +47,39 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(error, file=sys.stderr)
         sys.exit(BAD_INPUT)
     except FloatingPointError as error:
-        print(error, file=sys.stderr)
+        print(printable(str(error)), file=sys.stderr)
         sys.exit(FAILED_RUN)
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        print(printable(f"{error.filename}: too long for a file's name; give a shorter one"), file=sys.stderr)
+        sys.exit(BAD_INPUT)
+
+
+@contextmanager
+def _printable_usage_errors() -> Iterator[None]:
+    """Typer's own errors repeat the arguments. Their base class is not public in all of its versions."""
+    try:
+        yield
+    except Exception as error:
+        if hasattr(error, "format_message") and hasattr(error, "message"):
+            error.message = printable(error.message)
+        raise
+
+
+class _Commands(TyperGroup):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _printable_usage_errors() if args else nullcontext():  # without arguments, the error is the help
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _printable_usage_errors():
+            return super().invoke(ctx)
 
 
 def _application(names: list[str]) -> typer.Typer:
     app = typer.Typer(
+        cls=_Commands,
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,

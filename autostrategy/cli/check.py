@@ -7,6 +7,7 @@ import typer
 
 from autostrategy.cli.common import BAD_INPUT, Overrides, load_strategy
 from autostrategy.errors import StrategyError
+from autostrategy.terminal import printable
 
 
 def check(
@@ -24,8 +25,8 @@ def check(
             print(error, file=sys.stderr)
             failed = True
         else:
-            print(f"{file}: ok", flush=True)
+            print(f"{printable(file)}: ok", flush=True)
             if notes:
-                print(f"{file}: converted with notes, which `autostrategy convert` prints", file=sys.stderr)
+                print(f"{printable(file)}: converted with notes, which `autostrategy convert` prints", file=sys.stderr)
     if failed:
         raise typer.Exit(BAD_INPUT)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from autostrategy.cli.common import Overrides, load_strategy
+from autostrategy.terminal import printable
 
 
 def convert(
@@ -18,6 +19,6 @@ def convert(
     strategy = load_strategy(file, overrides)
     print(strategy.to_yaml(), end="", flush=True)
     if not strategy.notes and not strategy.changed():
-        print(f"note: {file}: sets nothing, so this is the default strategy", file=sys.stderr)
+        print(f"note: {printable(file)}: sets nothing, so this is the default strategy", file=sys.stderr)
     for note in strategy.notes:
         print(f"note: {note}", file=sys.stderr)

@@ -5,6 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
+from autostrategy.terminal import printable
+
 
 def export(
     checkpoint: Annotated[
@@ -17,7 +19,7 @@ def export(
 
     found = plain.export(checkpoint, out, _weight)
     tensors, updates = len(found.manifest["keys"]), found.manifest["counters"]["updates"]
-    print(f"{out}: {tensors} tensors from {found.folder}, after {updates} updates")
+    print(printable(f"{out}: {tensors} tensors from {found.folder}, after {updates} updates"))
 
 
 def _weight(checkpoint: Any, name: str) -> Any:

@@ -7,6 +7,7 @@ import typer
 
 from autostrategy.cli.common import ClusterName, Device, Overrides, load_strategy
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, Subject
+from autostrategy.terminal import printable
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch
@@ -54,7 +55,7 @@ def plan(
         best, *others = found.run()
         print(explain.table(found, [best, *others]), file=sys.stderr)
         for note in (*found.notes, *best.notes):
-            print(f"note: {note}", file=sys.stderr)
+            print(f"note: {printable(note)}", file=sys.stderr)
         written.from_dict(nested(best.chosen))
         if written.auto_mode == "full":
             written.auto_mode = "semi"  # there is nothing left to choose

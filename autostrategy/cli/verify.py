@@ -8,6 +8,7 @@ from autostrategy.cli.common import FAILED_RUN, Overrides, fewest_ranks, load_st
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
 from autostrategy.comm import launched
 from autostrategy.launch import launch
+from autostrategy.terminal import printable
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch
@@ -36,7 +37,7 @@ def verify(
 
     def say(text: str) -> None:
         if rank == 0:
-            print(text, flush=True)
+            print(printable(text), flush=True)
 
     def compare(session: "Session", batch: "Batch") -> bool:
         from autostrategy.verify import verifier

@@ -10,6 +10,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
 from autostrategy.graph.patterns import within
 from autostrategy.strategy import Strategy
+from autostrategy.terminal import Lines
 
 # Sections that the compiler and the engine implement themselves. Passes declare the others.
 _CORE = (
@@ -102,5 +103,5 @@ def audit(strategy: Strategy, mesh: Mesh) -> list[str]:
         elif not within(field, built):
             refused.append(f"{strategy.where(field)}: this version cannot compile this setting yet; remove it")
     if refused:
-        raise StrategyError("\n".join(refused))
+        raise StrategyError(Lines.of(refused))
     return notes + [f"{', '.join(fields)}: no effect, as {switch} is off" for switch, fields in idle.items()]

@@ -21,6 +21,7 @@ from autostrategy.graph.printer import Printer
 from autostrategy.planner.machine import prices_for
 from autostrategy.planner.timing import Times, Timing
 from autostrategy.schedule import Timeline
+from autostrategy.terminal import show_name
 
 _ALL_RANKS_UP_TO = 16  # beyond it, one rank of each pipeline stage stands for the others
 
@@ -134,7 +135,7 @@ class DryRun(Preview):
         for name, after in self.history:
             if name in changes:
                 new = self.printer.graph(after)
-                yield name, list(difflib.unified_diff(old, new, old_name, name, n=1, lineterm=""))
+                yield name, list(difflib.unified_diff(old, new, show_name(old_name), show_name(name), n=1, lineterm=""))
                 old_name, old = name, new
 
     def offloaded(self, rank: int) -> int:

@@ -10,6 +10,7 @@ from autostrategy.graph import Graph
 from autostrategy.graph.printer import show_type
 from autostrategy.schedule import draw
 from autostrategy.sizes import show_bytes, show_seconds
+from autostrategy.terminal import printable, show_name
 
 if TYPE_CHECKING:
     from autostrategy.engine.dry_run import DryRun
@@ -20,7 +21,7 @@ def text(run: "DryRun", diff: bool, pir: bool) -> str:
     parts += [_program(run, pir), _overview(run), _table(run)]
     if run.mesh.pp > 1:
         parts.append(["# schedule", draw(run.timeline(run.rank or 0))])
-    parts.append([f"note: {note}" for note in run.notes])
+    parts.append([f"note: {printable(note)}" for note in run.notes])
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
 
 
@@ -28,14 +29,15 @@ def _overview(run: "DryRun") -> Iterator[str]:
     own = run.pieces[run.mesh.coordinates(run.rank or 0).dp]
     sizes = " or ".join(map(str, sorted({piece.size for piece in own}, reverse=True)))
     yield f"# mesh {run.mesh} on {run.device}: this rank takes {len(own)} x {sizes} of {run.samples} samples"
-    width = max(map(len, run.changes()), default=0)
-    yield from (f"{name:<{width}}  {change}" for name, change in run.changes().items())
+    changes = [(show_name(name), printable(change)) for name, change in run.changes().items()]
+    width = max((len(name) for name, _ in changes), default=0)
+    yield from (f"{name:<{width}}  {change}" for name, change in changes)
 
 
 def _diffs(run: "DryRun") -> Iterator[str]:
     changes = run.changes()
     for name, lines in run.diffs():
-        yield from (f"# pass {name}: {changes[name]}", *lines, "")
+        yield from (f"# pass {show_name(name)}: {printable(changes[name])}", *lines, "")
 
 
 def _program(run: "DryRun", pir: bool) -> Iterator[str]:
@@ -56,14 +58,14 @@ def _program(run: "DryRun", pir: bool) -> Iterator[str]:
                     yield f"{printer.name(graph, value)} = recv(stage={chunk - ahead})  # {show_type(value)}"
                 yield from _pir(run, graph, routine) if pir else printer.ops(graph, routine.ops)
                 yield from (f"send({printer.name(graph, v)}, stage={chunk + ahead})" for v in routine.gives)
-                yield from (f"return {n} = {printer.name(graph, v)}" for n, v in routine.reports.items())
+                yield from (f"return {show_name(n)} = {printer.name(graph, v)}" for n, v in routine.reports.items())
                 yield ""
     held = [bucket for bucket in graph.buckets if at.pp in graph.owners(bucket)]
     yield f"{title}, update"
     yield from printer.ops(graph, plan.update(at.pp))
     yield ""
     for bucket in held:
-        names = [member.name for member in bucket.members]
+        names = [show_name(member.name) for member in bucket.members]
         listed = ", ".join(names) if len(names) < 3 else f"{len(names)} weights, {names[0]} to {names[-1]}"
         yield f"# {bucket}: {bucket.numel} x {bucket.dtype}{'' if bucket.trainable else ', frozen'}: {listed}"
 

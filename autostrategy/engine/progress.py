@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autostrategy.comm import launched
+from autostrategy.terminal import show_name
 
 _BAR = 20
 _REDRAW_SECONDS = 0.1
@@ -37,7 +38,7 @@ class Progress:
         self._timed_steps += 1
         self._timed_samples += samples
         elapsed = max(now - self._since, 1e-9)
-        parts = [self._title, self._count(step), *(f"{name} {value:.4f}" for name, value in values.items())]
+        parts = [self._title, self._count(step), *(f"{show_name(name)} {value:.4f}" for name, value in values.items())]
         if not self._is_first:  # it may have compiled, and says nothing of the speed
             parts.append(f"{self._timed_samples / elapsed:.1f} samples/s")
             if self._steps:

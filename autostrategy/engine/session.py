@@ -29,6 +29,7 @@ from autostrategy.runtime.state import State
 from autostrategy.runtime.trace import Trace
 from autostrategy.runtime.update import Update
 from autostrategy.strategy import Strategy
+from autostrategy.terminal import printable
 
 _HALF_UPDATED = "the weights are half updated, so they can be neither used nor saved; load a checkpoint to go on"
 
@@ -64,7 +65,7 @@ class Session:
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
-            _log.warning("autostrategy: %s", text)
+            _log.warning("autostrategy: %s", printable(text))
         self._told.add(text)
 
     @cached_property

@@ -16,6 +16,7 @@ from autostrategy.graph import Graph
 from autostrategy.planner.explain import columns
 from autostrategy.planner.space import completed
 from autostrategy.sizes import show_seconds
+from autostrategy.terminal import Lines
 
 if TYPE_CHECKING:
     from autostrategy.engine.session import Session
@@ -49,10 +50,11 @@ class Trials:
             if self._config.debug:
                 remark += f" steps: {', '.join(map(show_seconds, steps)) or 'none'}; fields: {candidates[index][0]}"
             rows.append((name, show_seconds(predicted), "" if error else show_seconds(times[index]), remark.strip()))
+        table = columns(rows).split("\n")
         if best is None:
             place = self._session.strategy.where("tuning.enable")
-            raise StrategyError(f"{place}: every candidate failed, and nothing was changed\n{columns(rows)}")
-        self._session.note(f"tuning timed these strategies\n{columns(rows)}")
+            raise StrategyError(Lines.of([f"{place}: every candidate failed, and nothing was changed", *table]))
+        self._session.note(Lines.of(["tuning timed these strategies", *table]))
         return candidates[best][0]
 
     def _agreed(self, fields: dict[str, Any], predicted: float) -> _Outcome:

@@ -1,10 +1,11 @@
 """The checks that every pass's result must pass."""
 
+from autostrategy.errors import PrintableError
 from autostrategy.graph.ir import ROLES, Graph, Value
 from autostrategy.graph.seeds import is_unseeded
 
 
-class GraphError(RuntimeError):
+class GraphError(PrintableError, RuntimeError):
     """A pass made a graph that cannot run."""
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from autostrategy.graph.dtypes import short
 from autostrategy.graph.ir import Const, Feed, Graph, Meta, Op, Value
+from autostrategy.terminal import show_name
 
 _COMMENT_COLUMN = 72
 _LONGEST_ATTRIBUTE = 60
@@ -32,7 +33,7 @@ class Printer:
         self._counts: Counter[str] = Counter()
 
     def graph(self, graph: Graph) -> list[str]:
-        outputs = [f"{name} = {self.name(graph, output.value)}" for name, output in graph.outputs.items()]
+        outputs = [f"{show_name(name)} = {self.name(graph, output.value)}" for name, output in graph.outputs.items()]
         return [*self.ops(graph, graph.ops), *(f"return {line}" for line in outputs)]
 
     def ops(self, graph: Graph, ops: Iterable[Op]) -> list[str]:
@@ -50,7 +51,8 @@ class Printer:
         code = f"{op.kind}({', '.join(args)})"
         if op.results:
             code = f"{', '.join(self.name(graph, value) for value in op.results)} = {code}"
-        remarks = [show_type(op.result) if op.results else "", op.layer, op.origin and f"<{op.origin}>"]
+        remarks = [show_type(op.result) if op.results else "", show_name(op.layer)]
+        remarks.append(op.origin and f"<{show_name(op.origin)}>")
         if graph.schedule.chunks > 1 and op.role != "update":
             remarks.append(f"stage {op.stage}")
         comment = "  ".join(filter(None, remarks))
@@ -58,7 +60,7 @@ class Printer:
 
     def name(self, graph: Graph, value: Value) -> str:
         if value in graph.names:
-            return graph.names[value]
+            return show_name(graph.names[value])
         if value in graph.feeds:
             return _feed_name(graph.feeds[value])
         if value not in self._names:
@@ -96,4 +98,4 @@ def _attribute(value: Any) -> str:
     if isinstance(value, list | tuple):
         text = f"[{', '.join(map(_attribute, value[:_LONGEST_ATTRIBUTE]))}]"
         return text if len(text) <= _LONGEST_ATTRIBUTE else f"[{len(value)} values]"
-    return str(value)
+    return show_name(value)

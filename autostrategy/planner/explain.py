@@ -11,6 +11,7 @@ from autostrategy.sizes import show_bytes, show_seconds
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.parsing import dump
 from autostrategy.strategy.tree import nested
+from autostrategy.terminal import printable
 
 _ROWS = 10
 _PARTS = {"compute": "compute", "communication": "traffic", "optimizer": "optimizer", "idle": "pipeline bubble"}
@@ -46,6 +47,7 @@ def _why(candidate: Candidate, best: Candidate, search: Search) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]]) -> str:
+    rows = [list(map(printable, row)) for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join(cell.ljust(width) for cell, width in zip(row, widths)).rstrip() for row in rows)
 

@@ -21,6 +21,7 @@ from autostrategy.launch import launch
 from autostrategy.planner.cluster import Cluster, read_cluster
 from autostrategy.planner.prices import Prices
 from autostrategy.strategy import Strategy
+from autostrategy.terminal import printable
 
 LOCAL = "local"
 _DEFAULT_GPU = "a100"
@@ -101,7 +102,7 @@ def _figures(ranks: int, again: bool) -> dict[str, Any]:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = path.with_suffix(".lock").open("w")
     except OSError as error:
-        print(f"autostrategy: the calibration cannot be kept ({error}); set XDG_CACHE_HOME", file=sys.stderr)
+        _say(f"the calibration cannot be kept ({error}); set XDG_CACHE_HOME")
         return _calibrate(ranks, path)
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job ask at once
@@ -113,7 +114,7 @@ def _figures(ranks: int, again: bool) -> dict[str, Any]:
 
 
 def _calibrate(ranks: int, path: Path) -> dict[str, Any]:
-    print(f"autostrategy: timing this machine on {ranks} rank{'s' * (ranks > 1)}, once, for {path}", file=sys.stderr)
+    _say(f"timing this machine on {ranks} rank{'s' * (ranks > 1)}, once, for {path}")
     threads = {host.THREADS: os.environ.get(host.THREADS) or str(max(host.cores() // ranks, 1))}
     with tempfile.TemporaryDirectory(prefix="autostrategy-") as folder, redirect_stdout(sys.stderr):
         out = Path(folder) / "figures.json"
@@ -121,5 +122,9 @@ def _calibrate(ranks: int, path: Path) -> dict[str, Any]:
             raise StrategyError("the calibration of this machine failed; describe it in a file, as planner.cluster")
         figures = json.loads(out.read_text())
     if figures["was_busy"]:
-        print("autostrategy: other work slowed the calibration, so it is kept for ten minutes only", file=sys.stderr)
+        _say("other work slowed the calibration, so it is kept for ten minutes only")
     return figures
+
+
+def _say(text: str) -> None:
+    print(f"autostrategy: {printable(text)}", file=sys.stderr)

@@ -10,6 +10,7 @@ from autostrategy.graph import Bucket, Graph, Mesh, Op, Value
 from autostrategy.graph.analysis import flops
 from autostrategy.graph.dtypes import ITEMSIZE, LOW_PRECISION
 from autostrategy.planner.cluster import Cluster, Link
+from autostrategy.terminal import show_name
 
 _FLOPS_PER_BYTE = 10  # stands in for a memory bandwidth that was not given
 _BY_FILE = ("swap_in", "swap_out")
@@ -79,7 +80,7 @@ class Prices:
 
     @property
     def label(self) -> str:
-        name = self.cluster.name
+        name = show_name(self.cluster.name)
         return f"an estimate for {name}, not measured" if self.is_estimate else f"predicted for {name}"
 
     @property

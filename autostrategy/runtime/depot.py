@@ -12,6 +12,7 @@ from autostrategy.graph.storage import Offload
 from autostrategy.runtime.files import SwapFile
 from autostrategy.runtime.profiler import Profiler
 from autostrategy.runtime.slots import OffloadedSlot, Store
+from autostrategy.terminal import printable
 
 
 class Depot:
@@ -63,7 +64,7 @@ class Depot:
         try:
             yield
         except OSError as error:
-            failure = (
+            failure = printable(
                 f"{offload.setting}: rank {self.rank} cannot {action} in {offload.folder} "
                 f"({error.strerror or error}); free some space there, or name another writable folder"
             )

@@ -16,6 +16,7 @@ from autostrategy.runtime.buckets import Held
 from autostrategy.runtime.sources import Counters
 from autostrategy.runtime.state import State
 from autostrategy.runtime.sweep import sweep
+from autostrategy.terminal import show_name
 
 
 class Update:
@@ -71,8 +72,8 @@ class Update:
         broken = [name for name, norm in zip(self._names, norms) if not math.isfinite(norm)]
         if broken and self._scaling is None:
             raise FloatingPointError(
-                f"update {self._counters.updates + 1}: the gradient of {broken[-1]} is not finite, and no weight "
-                "was changed; look for NaN or inf in the batch, or lower the learning rate"
+                f"update {self._counters.updates + 1}: the gradient of {show_name(broken[-1])} is not finite, and "
+                "no weight was changed; look for NaN or inf in the batch, or lower the learning rate"
             )
         self.skipped, self._state.half_updated = bool(broken), True
         if self._scaling:

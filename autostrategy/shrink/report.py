@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autostrategy.terminal import show_name
+
 
 class Entry(NamedTuple):
     """One tensor of the model."""
@@ -26,7 +28,7 @@ def table(entries: Sequence[Entry], dense_bytes: int, stored_bytes: int) -> str:
         main = max(own, key=lambda entry: entry.dense_bytes)
         shape, kept = ("x".join(map(str, each)) or "1" for each in (main.shape, main.kept))
         dense, stored = sum(entry.dense_bytes for entry in own), sum(entry.stored_bytes for entry in own)
-        rows.append((layer, shape, kept, str(main.bits), f"{main.density:.2f}", f"{dense:,}", f"{stored:,}"))
+        rows.append((show_name(layer), shape, kept, str(main.bits), f"{main.density:.2f}", f"{dense:,}", f"{stored:,}"))
     rows.append(("total", "", "", "", "", f"{dense_bytes:,}", f"{stored_bytes:,}"))
     widths = [max(map(len, column)) for column in zip(*rows)]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

@@ -15,6 +15,7 @@ import yaml
 
 from autostrategy.errors import StrategyError
 from autostrategy.strategy.tree import MAX_DEPTH, MAX_NODES, Node, Place, Problems, located
+from autostrategy.terminal import CONTROL, escaped
 
 # YAML 1.2's numbers. PyYAML follows 1.1, where 1e3 is text, 010 is eight and 2:4 is 124.
 INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,60}(?<!_)\Z")
@@ -62,12 +63,14 @@ def scalar(text: str) -> Any:
 
 def dump(settings: dict[str, Any]) -> str:
     """YAML that `parse` reads back to the same values."""
-    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    text = yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return "\n".join(map(escaped, text.split("\n")))  # PyYAML leaves the marks that reorder a line as they are
 
 
 class _Dumper(yaml.SafeDumper):
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        return self.represent_scalar(_TAG_PREFIX + "str", text, None if scalar(text) == text else '"')
+        is_plain = scalar(text) == text and not CONTROL.search(text)
+        return self.represent_scalar(_TAG_PREFIX + "str", text, None if is_plain else '"')
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

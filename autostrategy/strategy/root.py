@@ -37,6 +37,7 @@ from autostrategy.strategy.parsing import dump
 from autostrategy.strategy.section import Rules, Section, section_type, subsection
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, located
 from autostrategy.strategy.values import inert, setting, show
+from autostrategy.terminal import printable
 
 
 class Strategy(Section):
@@ -177,7 +178,7 @@ class Strategy(Section):
                 tree, notes = translate(name, run, problems)
                 problems.raise_any()  # our rules would only mislead about half a conversion
                 run = [tree]
-                self._notes += tuple(notes)
+                self._notes += tuple(map(printable, notes))
             trees += run
         return trees
 

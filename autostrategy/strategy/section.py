@@ -13,6 +13,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, nearest
 from autostrategy.strategy.values import ValueType, show
+from autostrategy.terminal import escaped, printable
 
 # A broken rule: the dotted name of the field to blame, from the section that yields it, and the message.
 Rules = Iterator[tuple[str, str]]
@@ -70,7 +71,7 @@ class Section(BaseModel):
 
     def __repr__(self) -> str:
         # The format that Paddle's strategies print in.
-        return "{" + "".join(f'"{name}":"{value}",' for name, value in self.to_dict().items()) + "}"
+        return escaped("{" + "".join(f'"{name}":"{value}",' for name, value in self.to_dict().items()) + "}")
 
     __str__ = __repr__
 
@@ -84,7 +85,7 @@ class Section(BaseModel):
                 return super().__getattr__(name)
             if name in self._spellings:
                 return getattr(self, self._spellings[name])
-            raise AttributeError(f"{self._dotted(name)}: {self._unknown(name)}")
+            raise AttributeError(printable(f"{self._dotted(name)}: {self._unknown(name)}"))
 
         def __setattr__(self, name: str, value: Any) -> None:
             if name in self.__private_attributes__:

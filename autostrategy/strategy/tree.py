@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autostrategy.errors import StrategyError
+from autostrategy.terminal import Lines
 
 # Far beyond any real strategy, and small enough that a runaway one is refused at once.
 MAX_DEPTH = 32
@@ -102,7 +103,7 @@ class Problems:
         lines = list(dict.fromkeys(located(*found) for found in ordered))
         if len(lines) > MAX_LISTED_PROBLEMS:
             lines[MAX_LISTED_PROBLEMS:] = [f"and {len(lines) - MAX_LISTED_PROBLEMS} more problems"]
-        raise StrategyError("\n".join(lines)) from None
+        raise StrategyError(Lines.of(lines)) from None
 
 
 def located(place: Place, *parts: str) -> str:

@@ -10,6 +10,7 @@ from autostrategy.backend.steady import frozen_statistics, without_dropout
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
+from autostrategy.terminal import Lines
 from autostrategy.verify.compare import Comparison, Reference
 from autostrategy.verify.features import NUMERICS, Setup
 from autostrategy.verify.runs import PROBES, UPDATES, Groups, Runs
@@ -88,7 +89,7 @@ class _Check:
         for self._probing, title in titles.items():
             comparison, mismatch = self._try(self._setup)
             if mismatch:
-                self._say(f"  {title}: MISMATCH\n{mismatch}")
+                self._say(Lines.of([f"  {title}: MISMATCH", *mismatch.split("\n")]))
                 return False
             self._say(f"  {title}: match")
             for line in _details(comparison):
@@ -145,7 +146,7 @@ def _mismatch(comparison: Comparison, rank: int) -> str:
     losses = [text for key, text in differing.items() if not key.name]
     others = [f"first tensor: {text}" for key, text in differing.items() if key.name]
     lines = [*losses[:1], *others[:1], f"{len(differing)} of {comparison.compared} values differ on rank {rank}"]
-    return "\n".join(f"    {line}" for line in lines) if differing else ""
+    return Lines.of(f"    {line}" for line in lines) if differing else ""
 
 
 def _details(comparison: Comparison) -> Iterator[str]:
