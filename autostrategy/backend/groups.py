@@ -19,6 +19,8 @@ import paddle
 from paddle.base import core as typed_core
 from paddle.base import framework
 
+from autostrategy.backend import tensors
+
 # Paddle's stubs lack its private names and those of the GPU build.
 core: Any = typed_core
 
@@ -163,7 +165,7 @@ def nbytes(tensor: paddle.Tensor) -> int:
 
 def view(flat: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     """`flat[start:stop]` on the same memory."""
-    return flat._slice(start, stop)
+    return tensors.window(flat, start, stop)
 
 
 class _Memory:

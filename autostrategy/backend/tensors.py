@@ -35,7 +35,9 @@ def cast(tensor: Tensor, dtype: str) -> Tensor:
 
 def window(flat: Tensor, start: int, stop: int) -> Tensor:
     """A range of a flat tensor, in the same memory."""
-    return flat._slice(start, stop) if start < stop else empty([0], dtype_name(flat.dtype))
+    if start >= stop:
+        return empty([0], dtype_name(flat.dtype))
+    return wrap(flat.get_tensor()._slice(start, stop))  # the eager tensor's own _slice leaks on every call
 
 
 def resized(tensor: Tensor, axis: int, length: int) -> Tensor:
