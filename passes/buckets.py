@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import accumulate
 
 from autostrategy.compiler.passes import Context, Pass, register_pass
 from autostrategy.graph import Bucket, Graph, Member, Mesh, Placement, Value
@@ -54,7 +55,7 @@ def _lay_out(sizes: Sequence[int], placement: Placement) -> tuple[list[int], int
     degree = placement.shard_degree
     shard = -(-sum(sizes) // degree)
     if not placement.keep_members_whole:
-        return [sum(sizes[:index]) for index in range(len(sizes))], shard * degree
+        return list(accumulate(sizes[:-1], initial=0)), shard * degree
     low, high = max(shard, *sizes), sum(sizes)
     while low < high:  # the smallest shard with which they all fit
         middle = (low + high) // 2

@@ -13,6 +13,7 @@ import paddle
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.model import Spec
 from autostrategy.backend.programs import ProgramModel
+from autostrategy.backend.shortcuts import create_parameter
 from autostrategy.backend.templates import declare, emit
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
@@ -59,7 +60,7 @@ def build(graph: Graph, names: Sequence[str]) -> Forward:
 
 def _parameter(name: str, like: Value) -> Any:
     zeros = paddle.nn.initializer.Constant(0)  # it goes to a startup program that is never run
-    return paddle.pir.core.create_parameter(like.dtype, list(like.shape), name, initializer=zeros)
+    return create_parameter(like.dtype, list(like.shape), name, initializer=zeros)
 
 
 def save(graph: Graph, names: Sequence[str], weights: Mapping[str, Tensor], prefix: Path) -> None:

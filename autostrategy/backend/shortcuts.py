@@ -93,6 +93,18 @@ def _summary(file: str, line: int, name: str) -> traceback.FrameSummary:
     return traceback.FrameSummary(file, line, name, lookup_line=False, line=linecache.getline(file, line))
 
 
+_create_parameter = paddle.pir.core.create_parameter
+
+
+def create_parameter(*args: Any, **options: Any) -> Any:
+    """Paddle's, for a parameter that is never initialised. It copies the startup program's table of all so far."""
+    startup = paddle.pir.core.switch_startup_program(paddle.static.Program())
+    try:
+        return _create_parameter(*args, **options)
+    finally:
+        paddle.pir.core.switch_startup_program(startup)
+
+
 _functions_of = convert_call_func.get_module_functions
 
 
@@ -119,6 +131,7 @@ def quick_tracing() -> Iterator[None]:
         # It translates forward() again for each layer, and in each trace.
         (convert_call_func, "convert_to_static", _once_for_each_code(convert_call_func.convert_to_static)),
         (translator, "_convert", _translating_once(translator._convert)),
+        (paddle.pir.core, "create_parameter", create_parameter),
         (traceback, "extract_stack", _short_stacks(traceback.extract_stack)),
     ]
     originals = [(module, name, getattr(module, name)) for module, name, _ in replacements]

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import chain
 from typing import NamedTuple
 
 from autostrategy.compiler.plan import Plan, Routine
@@ -208,8 +209,8 @@ class Estimator:
                 runs[self.routine(action), action.micro == len(self.plans) - 1] += 1
             elif action.kind.startswith("send"):
                 sent["pp"] += sum(value.nbytes for value in self.routine(action).gives)
-        ops = [(op, n) for (r, is_last), n in runs.items() for op in r.ops if is_last or not op.attrs.get("once")]
-        for op, count in (*ops, *((op, 1) for op in self.plans[0].update(stage))):
+        ops = ((op, n) for (r, is_last), n in runs.items() for op in r.ops if is_last or not op.attrs.get("once"))
+        for op, count in chain(ops, ((op, 1) for op in self.plans[0].update(stage))):
             if nbytes := sent_by(op, self._graph, self.mesh):
                 sent[op.attrs.get("axis", "mp")] += count * nbytes
         return dict(sent)
