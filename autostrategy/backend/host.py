@@ -3,9 +3,10 @@
 import ctypes
 from contextlib import suppress
 
+import numpy as np
 import paddle
 
-from autostrategy.backend import modes, tensors
+from autostrategy.backend import groups, modes, tensors
 from autostrategy.backend.tensors import Tensor
 
 
@@ -21,6 +22,23 @@ def holds(tensor: Tensor) -> bool:
 def memory(flat: Tensor) -> memoryview:
     """The bytes of a flat tensor on the host, valid while the tensor lives."""
     return memoryview((ctypes.c_char * (flat.shape[0] * flat.element_size())).from_address(flat.data_ptr()))
+
+
+def elements(tensor: Tensor) -> np.ndarray:
+    """A contiguous tensor as a flat array, with bfloat16 as uint16. On the CPU it is the same memory."""
+    tensor = tensor if tensor.place.is_cpu_place() else tensor._copy_to(paddle.CPUPlace(), True)
+    return groups.as_bytes(tensor).view(tensors.dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
+
+
+def bounded(tensor: Tensor) -> Tensor:
+    """A contiguous CPU tensor's memory as an allocation of its own, which keeps the whole one alive.
+
+    Paddle's numpy(), and so paddle.save, copies a tensor's whole allocation. DLPack would serve other devices
+    too, but Paddle never frees memory that it has imported twice.
+    """
+    if not (tensor.place.is_cpu_place() and tensors.is_part(tensor) and groups.numel(tensor)):
+        return tensor
+    return groups.as_tensor(elements(tensor).reshape(tensor.shape))
 
 
 def trim() -> None:

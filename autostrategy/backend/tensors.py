@@ -1,5 +1,6 @@
 """Eager tensors: making them, and sharing their memory without copies."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -14,6 +15,7 @@ Tensor: TypeAlias = Any
 
 DTYPES = {name: getattr(paddle, name) for name in ITEMSIZE}
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_PADDING = 4096  # allocators round sizes up
 
 
 def dtype_name(dtype: Any) -> str:
@@ -76,7 +78,15 @@ def view(tensor: Tensor) -> np.ndarray:
 def to_numpy(tensor: Tensor) -> np.ndarray:
     """A copy. NumPy has no bfloat16, so low precision is widened."""
     low = dtype_name(tensor.dtype) in LOW_PRECISION
-    return np.asarray((cast(tensor, "float32") if low else tensor).numpy())
+    tensor = cast(tensor, "float32") if low else tensor
+    if is_part(tensor):  # numpy() would copy all the memory that it is a part of, and the array would keep that
+        tensor = tensor._copy_to(paddle.CPUPlace(), True)
+    return np.asarray(tensor.numpy())
+
+
+def is_part(tensor: Tensor) -> bool:
+    """Whether its allocation is much larger than it is, as that of a weight in a bucket or of a slice of a data set."""
+    return bool(tensor._holder_size() > math.prod(tensor.shape) * tensor.element_size() + _PADDING)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from autostrategy.backend import tensors
+from autostrategy.backend import host, tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
 
@@ -85,7 +85,7 @@ class EagerWeight(Weight):
     def follow(self, tensor: Tensor) -> None:
         if isinstance(self.param, _Released):
             self.param.__class__ = type(self.param).__bases__[1]
-        tensors.share(self.param.get_tensor(), tensor.reshape(self.shape))
+        tensors.share(self.param.get_tensor(), host.bounded(tensor.reshape(self.shape)))
         if self.is_parameter:
             self.param._init_func = None
         self._followed = self._address()

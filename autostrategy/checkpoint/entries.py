@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from autostrategy.backend import residence, tensors
+from autostrategy.backend import host, residence, tensors
 from autostrategy.backend.model import Model
 from autostrategy.backend.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
@@ -42,7 +42,7 @@ def _has_first_copy(source: Source, rank: int, name: str) -> bool:
 
 def _pieces(read: Callable[[int, int], Tensor], start: int, stop: int, dtype: str) -> Iterator[np.ndarray]:
     for low in range(start, stop, _PIECE):
-        yield tensors.cast(read(low, min(low + _PIECE, stop)), dtype).numpy()
+        yield host.elements(tensors.cast(read(low, min(low + _PIECE, stop)), dtype))
 
 
 def _streamed(tensor: Tensor, part: Part) -> Iterator[np.ndarray]:
@@ -87,7 +87,9 @@ def _without_padding(part: Part, pieces: Callable[[], Iterable[np.ndarray]], hel
     def unpadded() -> Iterator[np.ndarray]:
         at = part.start
         for piece in pieces():
-            yield piece[np.arange(at, at + len(piece)) % row < real]
+            head, rest = np.split(piece, [-at % row])  # the end of a row that an earlier piece began
+            rows, tail = np.split(rest, [len(rest) // row * row])
+            yield from (head[: max(real - at % row, 0)], rows.reshape(-1, row)[:, :real], tail[:real])
             at += len(piece)
 
     start, stop = (at // row * real + min(at % row, real) for at in (part.start, part.stop))

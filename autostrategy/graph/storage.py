@@ -1,6 +1,7 @@
 """Where weights, gradients and optimizer state are kept. Passes declare it; the runtime allocates it."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -121,10 +122,14 @@ class Bucket:
 
     def within(self, start: int, stop: int) -> Iterator[tuple[Member, int, int]]:
         """The members that meet a range of the bucket, each with the range that they share."""
-        for member in self.members:
+        first = bisect_right(self.members, start, key=lambda member: member.end)
+        for member in self.members[first : bisect_left(self.members, stop, key=lambda member: member.offset)]:
             low, high = max(start, member.offset), min(stop, member.end)
             if low < high:
                 yield member, low, high
+
+    def __hash__(self) -> int:
+        return hash((self.number, self.numel))  # hashing the members would cost each lookup the bucket's size
 
     def __str__(self) -> str:
         return f"bucket{self.number}"
