@@ -173,4 +173,4 @@ def test_a_script_and_a_cluster_with_odd_names(printed, tmp_path):
         f"from test_terminal import *\nengine_for({ODD!a}, passes=[Halving()]).step(X, Y)\n"
     )
     text = printed("verify", "dp", "--script", "wrong.py", status=1)
-    assert f"{SHOWN}.weight" in text and f"responsible: the pass {SHOWN}" in text
+    assert re.search(f"first tensor: .*{re.escape(SHOWN)}", text) and f"responsible: the pass {SHOWN}" in text
