@@ -6,7 +6,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
+from random_draws import SIZES
 from random_ops import OPS
+from random_state import DIVIDED, Dropout, Masks, State, batch_norm
 
 CLASSES = 12
 NORMS = {
@@ -33,7 +35,7 @@ class RMSNorm(nn.Layer):
 
 
 class Attention(nn.Layer):
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features):
         super().__init__()
         self.heads = rng.choice([n for n in (1, 2, 3, 4, 6) if width % n == 0])
         self.layout = rng.choice(["separate", "thirds", "by_head", "stacked", "grouped"])
@@ -44,6 +46,7 @@ class Attention(nn.Layer):
         sizes = [width, width // self.shared, width // self.shared] if apart else [3 * width]
         self.inputs = nn.LayerList([linear(rng, width, size) for size in sizes])
         self.out = linear(rng, width, width)
+        self.drop = Dropout(rng, offset=0) if "dropout" in features and rng.random() < 0.5 else nn.Identity()
         self.label = f"attention({self.heads} {self.layout} {self.masking}{' einsum' * self.einsum})"
 
     def forward(self, x, mask):
@@ -67,23 +70,24 @@ class Attention(nn.Layer):
             scores = scores + (mask[:, None, None, :] - 1) * 1e4
         elif self.masking == "where":
             scores = paddle.where(mask[:, None, None, :] > 0, scores, paddle.full_like(scores, -1e4))
-        return self.out((F.softmax(scores) @ v).transpose([0, 2, 1, 3]).flatten(2))
+        return self.out((self.drop(F.softmax(scores)) @ v).transpose([0, 2, 1, 3]).flatten(2))
 
 
 class FeedForward(nn.Layer):
     """The ops stand between two matmuls, where tensor parallelism splits their operands."""
 
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features):
         super().__init__()
-        hidden, self.gate = rng.choice([10, 12, 24]), rng.choice(["plain", "plain", "gated", "fused"])
+        hidden, self.gate = rng.choice([10, 12, 24, 2 * width]), rng.choice(["plain", "plain", "gated", "fused"])
         self.up = linear(rng, width, hidden * (2 if self.gate == "fused" else 1))
         self.beside = linear(rng, width, hidden) if self.gate == "gated" else None
         self.down = linear(rng, hidden, width)
-        self.activation, self.ops = rng.choice(ACTIVATIONS), rng.sample(ops, rng.randint(0, 2))
-        self.label = f"feed_forward({' '.join([self.gate, *self.ops])})"
+        self.activation, self.ops = rng.choice(ACTIVATIONS), rng.sample(list(OPS), rng.randint(0, 2))
+        self.state = State(rng, self.up.weight.shape[1], [n for n in features if n == DIVIDED or rng.random() < 0.3])
+        self.label = f"feed_forward({' '.join([self.gate, *self.state.labels, *self.ops])})"
 
     def forward(self, x, mask):
-        hidden = self.up(x)
+        hidden = self.state(self.up(x))
         for name in self.ops:
             hidden = OPS[name](hidden)
         if self.gate == "fused":
@@ -94,7 +98,7 @@ class FeedForward(nn.Layer):
 
 
 class Convolution(nn.Layer):
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features):
         super().__init__()
         groups, self.last = rng.choice([1, 1, 2, width]), rng.random() < 0.5
         layout = "NLC" if self.last else "NCL"
@@ -110,7 +114,7 @@ class Convolution(nn.Layer):
 class Experts(nn.Layer):
     label = "experts"
 
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features):
         super().__init__()
         self.router = linear(rng, width, 2)
         self.up, self.down = self.create_parameter([2, width, 6]), self.create_parameter([2, 6, width])
@@ -121,7 +125,7 @@ class Experts(nn.Layer):
 
 
 class Stock(nn.Layer):
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features):
         super().__init__()
         self.label = rng.choice(["encoder", "encoder", "LSTM", "GRU", "PReLU"])
         if self.label == "encoder":
@@ -134,49 +138,61 @@ class Stock(nn.Layer):
 
 
 class Block(nn.Layer):
-    def __init__(self, rng, width, ops):
+    def __init__(self, rng, width, features, kind=None):
         super().__init__()
-        kind = rng.choices([Attention, FeedForward, Convolution, Experts, Stock], [4, 6, 1, 1, 1])[0]
+        kind = kind or rng.choices([Attention, FeedForward, Convolution, Experts, Stock], [4, 6, 1, 1, 1])[0]
         norm, self.wiring = rng.choice(list(NORMS)), rng.choice(["pre", "pre", "post", "plain"])
-        self.norm, self.inner = NORMS[norm](width), kind(rng, width, ops)
-        self.ops = rng.sample(ops, rng.randint(0, 1))
-        self.label = " ".join([f"{self.wiring}-{norm}", self.inner.label, *self.ops])
+        self.norm, self.inner = NORMS[norm](width), kind(rng, width, features)
+        self.state, self.ops = State(rng, width, features), rng.sample(list(OPS), rng.randint(0, 1))
+        self.label = " ".join([f"{self.wiring}-{norm}", self.inner.label, *self.state.labels, *self.ops])
 
     def forward(self, x, mask):
-        y = self.inner(x if self.wiring == "post" else self.norm(x), mask)
+        y = self.state(self.inner(x if self.wiring == "post" else self.norm(x), mask))
         for name in self.ops:
             y = OPS[name](y)
         return y if self.wiring == "plain" else self.norm(x + y) if self.wiring == "post" else x + y
 
 
-def image_stem(rng, width):
-    norm = rng.choice([lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm2D(4), nn.Identity])
+def image_stem(rng, width, features):
+    norm = rng.choice([lambda: nn.GroupNorm(2, 4), lambda: nn.InstanceNorm2D(4), nn.Identity])()
+    if kinds := [name for name in features if name.endswith("batch norm")]:
+        norm = batch_norm(rng, nn.BatchNorm2D, 4, rng.choice(kinds) == "frozen batch norm")
     pool = rng.choice([nn.MaxPool2D(2), nn.AvgPool2D(2), nn.AdaptiveAvgPool2D((None, 2)), nn.Upsample(scale_factor=2)])
     last = rng.choice([nn.Conv2D, nn.Conv2DTranspose])(4, width, 3, padding=1)
-    return nn.Sequential(nn.Conv2D(2, 4, 3, padding=1), norm(), nn.Tanh(), pool, last)
+    return nn.Sequential(nn.Conv2D(2, 4, 3, padding=1), norm, nn.Tanh(), pool, last)
 
 
 class Model(nn.Layer):
     """Reads tokens, features or an image, and a padding mask. `loss` and `batch` belong to it."""
 
-    def __init__(self, seed):
+    def __init__(self, draw):
         super().__init__()
-        rng = random.Random(f"model {seed}")
-        paddle.seed(seed)
-        width, self.source = rng.choice([8, 12]), rng.choice(["tokens", "tokens", "features", "image"])
+        rng, features, (widths, lengths) = random.Random(f"model {draw.seed}"), draw.features, SIZES[draw.size]
+        features = features + [DIVIDED] * draw.is_divided
+        paddle.seed(draw.seed)
+        width, self.source = rng.choice(widths), rng.choice(["tokens", "tokens", "features", "image"])
         if self.source == "tokens":
             self.stem = nn.Embedding(CLASSES, width, padding_idx=rng.choice([None, None, 0, 7]))
         else:
-            self.stem = linear(rng, 5, width) if self.source == "features" else image_stem(rng, width)
-        self.positions = self.create_parameter([8, width])
+            self.stem = linear(rng, 5, width) if self.source == "features" else image_stem(rng, width, features)
+        self.positions = self.create_parameter([max(lengths) + 2, width])
         self.unused = nn.Linear(3, 3) if rng.random() < 0.3 else None
-        seeds = [rng.random() for _ in range(rng.randint(2, 3))]
-        seeds = seeds[:1] * len(seeds) if rng.random() < 0.25 else seeds
-        self.blocks = nn.LayerList([Block(random.Random(each), width, list(OPS)) for each in seeds])
+        is_repeated = "repeated blocks" in features
+        seeds = [rng.random()] * rng.randint(2, 4) if is_repeated else [rng.random() for _ in range(rng.randint(2, 3))]
+        self.blocks, self.masks = nn.LayerList(), Masks()
+        for each in seeds:
+            # The first block has all that was drawn, and the layers that compression names.
+            block, is_first = random.Random(each), each == seeds[0]
+            own = [name for name in features if is_first or name == DIVIDED or block.random() < 0.6]
+            self.blocks.append(Block(block, width, own, FeedForward if is_first and draw.is_compressed else None))
+        for layer in self.sublayers():
+            if isinstance(layer, Dropout):
+                layer.masks = self.masks
         chances = {"tied": 0.5 * (self.source == "tokens"), "again": 0.15, "skip": 0.25, "frozen": 0.35, "extra": 0.2}
         self.traits = [trait for trait, chance in chances.items() if rng.random() < chance]
         self.head = None if "tied" in self.traits else linear(rng, width, CLASSES)
-        self.objective = rng.choice(list(LOSSES))
+        # A reference that computes the whole batch on every rank would count a summed loss on each.
+        self.objective = rng.choice([name for name in LOSSES if name != "sum" or draw.has_eager_reference])
         if "frozen" in self.traits:
             for param in rng.choice([self.stem.parameters(), rng.sample(self.blocks.parameters(), 1)]):
                 param.stop_gradient = True
@@ -185,7 +201,9 @@ class Model(nn.Layer):
 
     # No control flow depends on a tensor, and translating the source would be most of a case's time.
     @paddle.jit.not_to_static
-    def forward(self, x, mask):
+    def forward(self, x, mask, *kept):
+        """With `kept`, the dropout layers use those masks in turn and draw none."""
+        self.masks.start(kept)
         x = self.stem(x)
         if self.source == "image":
             x = F.adaptive_avg_pool2d(x, (mask.shape[1], 1)).squeeze(-1).transpose([0, 2, 1])
@@ -232,7 +250,7 @@ LOSSES = {
     "ignored": lambda x, y, mask: F.cross_entropy(x, y * mask.astype("int64"), ignore_index=0),
     "masked": lambda x, y, mask: (_each(x, y) * mask).sum() / mask.sum(),
     "per_sample": lambda x, y, mask: ((_each(x, y) * mask).sum(1) / mask.sum(1)).mean(),
-    "sum": lambda x, y, mask: F.cross_entropy(x, y, reduction="sum") / 32,
+    "sum": lambda x, y, mask: F.cross_entropy(x, y, reduction="sum") / (8 * y.shape[1]),
     "smoothed": lambda x, y, mask: F.cross_entropy(x, F.label_smooth(_hot(y)), soft_label=True),
     "weighted": lambda x, y, mask: F.cross_entropy(x.flatten(0, 1), y.flatten(), _ramp()),
     "pooled": lambda x, y, mask: F.cross_entropy(x.mean(1), y[:, 0]),
@@ -241,6 +259,6 @@ LOSSES = {
     "mse": lambda x, y, mask: F.mse_loss(x, _hot(y)),
     "huber": lambda x, y, mask: F.smooth_l1_loss(x, _hot(y)),
     "binary": lambda x, y, mask: F.binary_cross_entropy_with_logits(x, _hot(y)),
-    "kl": lambda x, y, mask: F.kl_div(F.log_softmax(x), F.label_smooth(_hot(y)), "batchmean") / 4,
+    "kl": lambda x, y, mask: F.kl_div(F.log_softmax(x), F.label_smooth(_hot(y)), "batchmean") / y.shape[1],
     "two_terms": lambda x, y, mask: (_each(x, y) * mask).sum() / mask.sum() + 0.01 * x.logsumexp(-1).square().mean(),
 }

@@ -1,94 +1,35 @@
 """Train random models under random strategies on 1 to 4 ranks, and compare with plain eager Paddle.
 
-python benchmarks/random_strategies.py 0:300     # the seeds 0 to 299
-python benchmarks/random_strategies.py 17 42     # these two again
+python benchmarks/random_strategies.py 0:300    # the seeds 0 to 299
+python benchmarks/random_strategies.py 17 42    # these two again
+python benchmarks/random_strategies.py 0:1000 --log run.jsonl    # the same command goes on where it stopped
 """
 
 import argparse
 import faulthandler
 import json
-import random
 import signal
 import sys
 import tempfile
 import time
 import traceback
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
+
+from random_draws import Draw
 
 from autostrategy.comm import launched
 from autostrategy.launch import Job, launcher_command, launcher_environment
 
 STARTUP = 60  # seconds that a launch may take to reach its first case
 GRACE = 8  # seconds that the other ranks get to finish a case which has failed on one
-
-
-def ranks_of(seed):
-    return random.Random(f"ranks {seed}").choices([1, 2, 3, 4], [5, 10, 1, 3])[0]
-
-
-def strategy_of(seed, folder):
-    rng, ranks = random.Random(f"strategy {seed}"), ranks_of(seed)
-
-    def maybe(chance=0.5):
-        return rng.random() < chance
-
-    def flags(names):
-        return {name: maybe() for name in names.split()}
-
-    axes = rng.choices(["dp", "mp", "pp"], k=2 if ranks == 4 else 1)
-    dp, mp, pp = ((2 if ranks == 4 else ranks) ** axes.count(axis) for axis in ("dp", "mp", "pp"))
-    if pp == 4:  # the models are too shallow for four stages
-        dp, pp = 2, 2
-    strategy = {"mesh": {"dp": dp, "mp": mp, "pp": pp, "sp": mp > 1 and maybe()}}
-    if mp > 1:
-        strategy["mp_optimization"] = flags(
-            "allreduce_matmul_grad_overlapping replace_with_c_embedding replace_with_parallel_cross_entropy"
-        )
-        strategy["sp_optimization"], strategy["fused_linear_promotion"] = flags("enable"), flags("enable")
-    if pp > 1:
-        mode = rng.choice(["FThenB", "1F1B", "Eager1F1B", "ZBH1"] + ["VPP", "ZBVPP"] * (pp == 2))
-        strategy["pipeline"] = flags("enable_send_recv_overlap split_backward") | {
-            "schedule_mode": mode,
-            "vpp_degree": 2 if "VPP" in mode else 1,
-            "accumulate_steps": rng.randint(1, 4),
-        }
-    if maybe(0.4):
-        strategy["gradient_merge"] = {"enable": True, "k_steps": rng.randint(2, 3)}
-    if maybe(0.4):
-        size = {"enable": True, "fuse_grad_size_in_MB": rng.choice([0.001, 32])}
-        strategy["dp_optimization"] = size | flags("fuse_all_reduce_ops overlap_comm_cacl")
-    if maybe(0.7 if dp > 1 else 0.35):
-        stage = rng.randint(1, 3)
-        strategy["sharding"] = flags("enable_overlap") | {
-            "enable": True,
-            "stage": stage,
-            "degree": rng.choice([2, 4]) if dp == 4 else dp,
-            "partition_algor": rng.choice(["greedy_even", "use_order"]),
-            "param_bucket_size_numel": rng.choice([1, 50, 400]),
-        }
-        disk = {"device": "nvme", "nvme_path": str(folder)}
-        optimizer = disk | flags("pipeline_read pipeline_write fast_init") | {"ratio": rng.choice([1.0, 0.4])}
-        strategy["offload"] = {"optimizer": optimizer} if maybe(0.35) else {}
-        if stage == 3 and maybe():
-            strategy["offload"]["param"] = disk | {"buffer_size": rng.choice([64, 10**8])}
-    if maybe(0.4):
-        kept = [{"main_ops": ["matmul"], "num": 1}] * maybe(0.3)
-        strategy["recompute"] = {"enable": True, "refined_ops_patterns": kept}
-        if maybe():
-            stored = flags("partition_activations cpu_checkpointing contiguous_memory_optimization")
-            strategy["activation_checkpointing"] = stored | {"number_checkpoints": rng.choice([None, 2, 3])}
-    if maybe(0.4):
-        strategy["fused_passes"] = {"enable": True}
-    if maybe(0.1):
-        level = rng.choice(["o1", "o2"])
-        strategy["amp"] = {"enable": True, "level": level, "use_master_grad": True, "init_loss_scaling": 64}
-    return strategy
+HARMLESS = {"passed", "refused", "skipped", "unstable"}
 
 
 def work(seeds, folder, timeout):
     """One rank's part. Ranks meet through files between cases, so that a broken case cannot spoil the next."""
-    from random_case import Case, NoReference
+    from random_case import Case, Unstable
+    from random_references import NoReference
 
     from autostrategy import auto
 
@@ -96,10 +37,12 @@ def work(seeds, folder, timeout):
     for seed in seeds:
         faulthandler.dump_traceback_later(timeout, exit=True)
         try:
-            Case(seed, strategy_of(seed, folder)).check()
+            Case(Draw(seed, folder), folder / f"checkpoint{seed}").check()
             result = ["passed", ""]
         except AssertionError as error:
             result = ["differed", str(error)]
+        except Unstable as error:
+            result = ["unstable", str(error)]
         except NoReference as error:
             result = ["skipped", str(error)]
         except auto.StrategyError as error:
@@ -139,14 +82,16 @@ def _await(job, seed, ranks, timeout):
         time.sleep(0.1)
 
 
-def outcomes(seeds, ranks, timeout):
+def outcomes(seeds, ranks, checks_values, timeout):
     """Yield each seed with its verdict and details, launching again after a case that ends a launch."""
-    seeds = list(seeds)
+    seeds, environment = list(seeds), launcher_environment()
+    environment.pop("AUTOSTRATEGY_CHECK_VALUES", None)
+    environment |= {"AUTOSTRATEGY_CHECK_VALUES": "1"} if checks_values else {}
     while seeds:
         with tempfile.TemporaryDirectory(prefix="autostrategy-random-") as name:
             argv = [__file__, "--worker", name, "--timeout", str(timeout), *map(str, seeds)]
             command = launcher_command(argv, ranks, Path(name))
-            job, healthy = Job(command, launcher_environment(), Path(name)), True
+            job, healthy = Job(command, environment, Path(name)), True
             try:
                 while seeds and healthy:
                     verdict, details, healthy = _await(job, seeds[0], ranks, timeout)
@@ -160,25 +105,54 @@ def seed_range(text):
     return range(int(first), int(end) if colon else int(first) + 1)
 
 
+def logged(log):
+    """The verdicts of an earlier run, by seed."""
+    lines = log.read_text().splitlines() if log and log.exists() else []
+    return {entry["seed"]: entry["verdict"] for entry in map(json.loads, lines)}
+
+
+def report(draw, verdict, details, log):
+    print(f"seed {draw.seed} on {draw.ranks}: {verdict}", flush=True)
+    if verdict != "passed":
+        strategies = [draw.strategy] + [draw.resumed] * (draw.resumed != draw.strategy)
+        print(*map(json.dumps, strategies), f"cuts {draw.cuts}; {', '.join(draw.features)}", sep="\n")
+        print(f"{details}\n", flush=True)
+    if log:
+        with log.open("a") as file:
+            file.write(json.dumps({"seed": draw.seed, "verdict": verdict, "details": details}) + "\n")
+
+
+def summarize(verdicts):
+    drawn = Counter(tag for seed in verdicts for tag in Draw(seed).tags())
+    passed = Counter(tag for seed in verdicts if verdicts[seed] == "passed" for tag in Draw(seed).tags())
+    print("\n drawn passed")
+    for tag in sorted(drawn):
+        print(f"{drawn[tag]:6} {passed[tag]:6}  {tag}")
+    if failed := [seed for seed in verdicts if verdicts[seed] not in HARMLESS]:
+        print("failed:", *failed)
+    print(", ".join(f"{count} {verdict}" for verdict, count in Counter(verdicts.values()).most_common()))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("seeds", nargs="+", type=seed_range, help="a seed, or FIRST:END")
     parser.add_argument("--timeout", type=float, default=120, help="seconds after which a case counts as hung")
+    parser.add_argument("--log", type=Path, help="append each verdict to this file, and skip the seeds that it has")
     parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     seeds = list(dict.fromkeys(seed for each in args.seeds for seed in each))
     if args.worker:
         return work(seeds, args.worker, args.timeout)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the ranks are stopped too
-    counts = Counter()
-    for ranks in range(1, 5):
-        for seed, verdict, details in outcomes((s for s in seeds if ranks_of(s) == ranks), ranks, args.timeout):
-            counts[verdict] += 1
-            print(f"seed {seed} on {ranks}: {verdict}", flush=True)
-            if verdict != "passed":
-                print(f"{json.dumps(strategy_of(seed, 'swap'))}\n{details}\n", flush=True)
-    print(", ".join(f"{count} {verdict}" for verdict, count in counts.most_common()))
-    return int(bool(counts.keys() - {"passed", "refused", "skipped"}))
+    verdicts, launches = logged(args.log), defaultdict(list)
+    for draw in (Draw(seed) for seed in seeds if seed not in verdicts):
+        launches[draw.ranks, draw.checks_values].append(draw.seed)
+    for (ranks, checks_values), chosen in sorted(launches.items()):
+        for seed, verdict, details in outcomes(chosen, ranks, checks_values, args.timeout):
+            verdicts[seed] = verdict
+            report(Draw(seed), verdict, details, args.log)
+    summarize({seed: verdicts[seed] for seed in seeds})
+    return int(any(verdicts[seed] not in HARMLESS for seed in seeds))
 
 
 if __name__ == "__main__":
