@@ -12,6 +12,7 @@ from random_models import Model
 from random_references import Eager, NoReference
 
 from autostrategy import auto
+from autostrategy.comm import launched
 from autostrategy.compiler import plan
 
 # Errors are measured against the size of the update, so a wrong gradient shows however small the rate is.
@@ -65,8 +66,9 @@ class Compiled:
 
     def infer(self, action, inputs, labels):
         samples = list(zip(*inputs, *labels))
+        size = len(samples) * (1 if self.engine.strategy.split_data else launched()[1])  # it counts all ranks' samples
         with self._cutting():
-            found = getattr(self.engine, action)(samples, len(inputs), len(samples), verbose=0)
+            found = getattr(self.engine, action)(samples, len(inputs), size, verbose=0)
         return [found["loss"]] if action == "evaluate" else found[0]
 
 

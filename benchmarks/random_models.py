@@ -76,9 +76,9 @@ class Attention(nn.Layer):
 class FeedForward(nn.Layer):
     """The ops stand between two matmuls, where tensor parallelism splits their operands."""
 
-    def __init__(self, rng, width, features):
+    def __init__(self, rng, width, features, gates=("plain", "plain", "gated", "fused")):
         super().__init__()
-        hidden, self.gate = rng.choice([10, 12, 24, 2 * width]), rng.choice(["plain", "plain", "gated", "fused"])
+        hidden, self.gate = rng.choice([10, 12, 24, 2 * width]), rng.choice(gates)
         self.up = linear(rng, width, hidden * (2 if self.gate == "fused" else 1))
         self.beside = linear(rng, width, hidden) if self.gate == "gated" else None
         self.down = linear(rng, hidden, width)
@@ -95,6 +95,11 @@ class FeedForward(nn.Layer):
             return self.down(self.activation(gate) * hidden)
         hidden = self.activation(hidden)
         return self.down(hidden * self.beside(x) if self.gate == "gated" else hidden)
+
+
+def prunable(rng, width, features):
+    """Each row of `up` is an input of `down`."""
+    return FeedForward(rng, width, features, gates=("plain", "plain", "gated"))
 
 
 class Convolution(nn.Layer):
@@ -184,7 +189,7 @@ class Model(nn.Layer):
             # The first block has all that was drawn, and the layers that compression names.
             block, is_first = random.Random(each), each == seeds[0]
             own = [name for name in features if is_first or name == DIVIDED or block.random() < 0.6]
-            self.blocks.append(Block(block, width, own, FeedForward if is_first and draw.is_compressed else None))
+            self.blocks.append(Block(block, width, own, prunable if is_first and draw.is_compressed else None))
         for layer in self.sublayers():
             if isinstance(layer, Dropout):
                 layer.masks = self.masks
