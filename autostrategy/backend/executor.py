@@ -59,7 +59,7 @@ def _tensors_of(scope: Any) -> list[Any]:
 class Executable:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._program = lower(ops, inputs, outputs)
-        self._scope = core.Scope()
+        self._scope = modes.scope_for(self)
         self._inputs = [self._scope.var(f"in{index}").get_tensor() for index in range(len(inputs))]
         self._outputs: list[Any] = []
         self._persistable = self._inputs

@@ -65,7 +65,11 @@ def _parameter(name: str, like: Value) -> Any:
 
 def save(graph: Graph, names: Sequence[str], weights: Mapping[str, Tensor], prefix: Path) -> None:
     """Write `prefix`.json and `prefix`.pdiparams, for paddle.jit.load and paddle.inference."""
-    forward, scope = build(graph, names), paddle.static.Scope()
+    with modes.temporary_scope() as scope:
+        _save(graph, build(graph, names), weights, scope, prefix)
+
+
+def _save(graph: Graph, forward: Forward, weights: Mapping[str, Tensor], scope: Any, prefix: Path) -> None:
     forward.program.set_is_test_attr()
     _copy_for_overwriters(forward.program)
     for name in variables_read(graph):

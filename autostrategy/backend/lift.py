@@ -1,15 +1,12 @@
 """Reading PIR ops as graph ops."""
 
-import contextlib
 import linecache
 import re
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-import paddle
-
 from autostrategy.backend.marks import marks_of
+from autostrategy.backend.stacks import LIBRARIES
 from autostrategy.backend.templates import copy_template, template_of
 from autostrategy.backend.tensors import dtype_name
 from autostrategy.errors import ModelError
@@ -21,9 +18,6 @@ from autostrategy.graph.ir import DETACH, LOAD, STORE, Call, flatten
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CONTROL = re.compile(r"^[^#]*\b(if|elif|while|for|cond|while_loop)\b")
 _LONGEST_BODY = 30
-_PADDLE = str(Path(paddle.__file__).parent)
-_OURS = tuple(str(Path(__file__).parents[1] / package) for package in ("annotations", "backend", "compiler", "engine"))
-LIBRARIES = (_PADDLE, contextlib.__file__, *_OURS)  # the starts of the paths of code that is not the user's
 _SKIPPED = ("builtin.shadow_output", "builtin.set_parameter", "pd_op.fetch")
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import warnings
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -11,6 +12,8 @@ from typing import Any
 import paddle
 from paddle.base import framework
 from paddle.base.dygraph import Tracer
+
+from autostrategy.backend.stacks import short_stacks
 
 
 @cache
@@ -38,8 +41,24 @@ def static() -> Iterator[None]:
 @contextmanager
 def building(program: Any) -> Iterator[None]:
     """Paddle's functions append their ops to `program`."""
-    with static(), paddle.static.program_guard(program, paddle.static.Program()):
+    with static(), paddle.static.program_guard(program, paddle.static.Program()), short_stacks():
         yield
+
+
+def scope_for(owner: Any) -> Any:
+    """A new scope, which must not be used once `owner` is gone. Paddle would keep it, and its tensors, for ever."""
+    scope = paddle.static.Scope()
+    weakref.finalize(owner, scope._remove_from_pool).atexit = False
+    return scope
+
+
+@contextmanager
+def temporary_scope() -> Iterator[Any]:
+    scope = paddle.static.Scope()
+    try:
+        yield scope
+    finally:
+        scope._remove_from_pool()
 
 
 @contextmanager

@@ -123,7 +123,7 @@ class _Static(Plain):
                 "give the optimizer a plain list of parameters while verifying"
             )
         self._model, self._optimizer, self._specs = model, optimizer, specs
-        self._scope, self._executor = paddle.static.Scope(), paddle.static.Executor(modes.place())
+        self._scope, self._executor = modes.scope_for(self), paddle.static.Executor(modes.place())
         self._backward: tuple[Any, Any, list[str], dict[str, Any]] | None = None
         self._minimize: tuple[Any, Any, list[str]] | None = None
         self._variables = {name: weight.param.name for name, weight in model.weights.items()}

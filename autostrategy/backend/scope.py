@@ -84,7 +84,11 @@ class Startup:
         if self._done:
             return
         self.find()
-        scratch = paddle.static.Scope()
+        with modes.temporary_scope() as scratch:
+            self._run_in(scratch)
+        self._done = True
+
+    def _run_in(self, scratch: Any) -> None:
         if self._program is not None:
             with modes.static(), modes.quiet():
                 paddle.static.Executor(modes.place()).run(self._program.clone(), scope=scratch)
@@ -97,4 +101,3 @@ class Startup:
                     f"{weight.param.name} is not in the global scope, and no startup program sets it; "
                     "run yours first with paddle.static.Executor().run(startup_program)"
                 )
-        self._done = True

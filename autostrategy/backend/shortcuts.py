@@ -1,14 +1,10 @@
 """Sparing Paddle's tracer the work that it repeats at every op, at every call of a layer, and in every trace."""
 
 import inspect
-import linecache
-import sys
-import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
-from types import CellType, CodeType, FrameType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,7 +12,7 @@ import paddle
 from paddle.jit.dy2static import convert_call_func, program_translator
 from paddle.nn.layer import layers
 
-from autostrategy.backend.lift import LIBRARIES
+from autostrategy.backend.stacks import short_stacks
 
 # For the user's code: its translation, without the user's globals and closure, which may hold a whole model.
 _translated: WeakKeyDictionary[CodeType, tuple[CodeType, dict[str, Any], Any, Any]] = WeakKeyDictionary()
@@ -69,30 +65,6 @@ def _translating_once(translate: Callable[[Any, Any], Any]) -> Callable[[Any, An
     return reusing
 
 
-def _short_stacks(extract: Callable[..., Any]) -> Callable[..., Any]:
-    """Paddle records the whole stack for each op. Only the user's frames count, and of the outer ones the last."""
-    thread, stack = threading.get_ident(), traceback.walk_stack(sys._getframe())
-    outer, line = next(((f, n) for f, n in stack if not f.f_code.co_filename.startswith(LIBRARIES)), (None, 0))
-    last = [_summary(outer.f_code.co_filename, line, outer.f_code.co_name)] if outer else []
-
-    def extracting(*args: Any, **options: Any) -> Any:
-        if args or options or threading.get_ident() != thread:
-            return extract(*args, **options)
-        frame: FrameType | None = sys._getframe(1)
-        found = []
-        while frame is not None and frame is not outer:
-            if not frame.f_code.co_filename.startswith(LIBRARIES):
-                found.append(_summary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name))
-            frame = frame.f_back
-        return traceback.StackSummary([*last, *reversed(found)])
-
-    return extracting
-
-
-def _summary(file: str, line: int, name: str) -> traceback.FrameSummary:
-    return traceback.FrameSummary(file, line, name, lookup_line=False, line=linecache.getline(file, line))
-
-
 _create_parameter = paddle.pir.core.create_parameter
 
 
@@ -132,13 +104,13 @@ def quick_tracing() -> Iterator[None]:
         (convert_call_func, "convert_to_static", _once_for_each_code(convert_call_func.convert_to_static)),
         (translator, "_convert", _translating_once(translator._convert)),
         (paddle.pir.core, "create_parameter", create_parameter),
-        (traceback, "extract_stack", _short_stacks(traceback.extract_stack)),
     ]
     originals = [(module, name, getattr(module, name)) for module, name, _ in replacements]
     try:
         for module, name, replacement in replacements:
             setattr(module, name, replacement)
-        yield
+        with short_stacks():
+            yield
     finally:
         for module, name, original in originals:
             setattr(module, name, original)
