@@ -10,7 +10,7 @@ from autostrategy.compiler.passes import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Primitive, Value
-from autostrategy.graph.analysis import from_batch, learnt
+from autostrategy.graph.analysis import from_batch, given_gradients, learnt
 from autostrategy.graph.ir import DETACH, flatten
 
 # Ops whose input and weight gradients are separate work, which a zero-bubble schedule can do at other times.
@@ -84,8 +84,9 @@ class _Backward:
                 self._through(op, grads)
 
     def _through(self, op: Op, grads: list[Value | None]) -> None:
-        inputs = [value in self._on_path and value in self._activations for value in op.inputs]
-        weights = [value in self._on_path and value not in self._activations for value in op.inputs]
+        served = given_gradients(op, self._on_path)
+        inputs = [value in served and value in self._activations for value in op.inputs]
+        weights = [value in served and value not in self._activations for value in op.inputs]
         rounds = [("backward", inputs), ("weight", weights)]
         if any(inputs) and not (op.primitive.splits if op.primitive else op.kind in _SPLITTING):
             rounds = [("backward", [a or b for a, b in zip(inputs, weights)])]

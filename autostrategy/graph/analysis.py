@@ -43,6 +43,15 @@ def from_batch(graph: Graph) -> set[Value]:
     return downstream(graph.ops, (value for value, feed in graph.feeds.items() if feed.kind == "batch"))
 
 
+def given_gradients(op: Op, wanting: set[Value]) -> set[Value]:
+    """Those of `wanting` that the op's gradient rule serves.
+
+    Batch and instance norm serve both their scale and their bias, or neither, as they do in eager Paddle.
+    """
+    is_unpaired = op.kind.rstrip("_") in ("batch_norm", "instance_norm") and not wanting.issuperset(op.args[-2:])
+    return wanting.intersection(op.inputs[:1] if is_unpaired else op.inputs)
+
+
 def differentiable(ops: Sequence[Op], sources: Iterable[Value], loss: Value) -> set[Value]:
     """The values on a path along which a gradient flows from `loss` to one of `sources`."""
     reached = set(sources)
@@ -52,7 +61,7 @@ def differentiable(ops: Sequence[Op], sources: Iterable[Value], loss: Value) -> 
     on_path = {loss} & reached
     for op in reversed(ops):
         if not on_path.isdisjoint(op.results):
-            on_path.update(reached.intersection(op.inputs))
+            on_path.update(given_gradients(op, reached))
     return on_path
 
 
