@@ -69,7 +69,7 @@ class Compiled:
         size = len(samples) * (1 if self.engine.strategy.split_data else launched()[1])  # it counts all ranks' samples
         with self._cutting():
             found = getattr(self.engine, action)(samples, len(inputs), size, verbose=0)
-        return [found["loss"]] if action == "evaluate" else found[0]
+        return [found["loss"]] if action == "evaluate" else [rows[: len(samples)] for rows in found[0]]
 
 
 class Case:
