@@ -74,7 +74,7 @@ class Bench:
     """On the ranks."""
 
     def __init__(self, name):
-        from autostrategy.engine.data.batches import collate
+        from autostrategy.engine.data.samples import collate
 
         self.recipe, self.everyone = recipe(name), world().group(tuple(range(world().size)))
         dataset = self.recipe.dataset(self.recipe.batch_size)

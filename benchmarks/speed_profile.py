@@ -68,7 +68,7 @@ def profile(workload, rows):
     import paddle
 
     from autostrategy.comm import world
-    from autostrategy.engine.data.batches import collate
+    from autostrategy.engine.data.samples import collate
 
     instrument()
     chosen = recipe(workload)

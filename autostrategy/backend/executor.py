@@ -9,11 +9,13 @@ import paddle
 from paddle.base import core
 from paddle.base.libpaddle import pir
 
-from autostrategy.backend import modes, tensors
+from autostrategy.backend import forks, modes, tensors
 from autostrategy.backend.templates import declare, emit
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Meta, Op, Value
 from autostrategy.graph.ir import flatten, map_args
+
+forks.keep_inherited_objects()
 
 
 def _metas(ops: Sequence[Op]) -> list[Meta]:

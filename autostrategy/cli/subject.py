@@ -62,7 +62,7 @@ class Subject:
         from autostrategy.backend.layers import LayerModel
         from autostrategy.engine.batch import Batch, placeholder
         from autostrategy.engine.capture import at_first_update
-        from autostrategy.engine.data.batches import Batches
+        from autostrategy.engine.data.samples import collate, to_batch
         from autostrategy.engine.session import Session
 
         def replaced(own: Session, batch: Batch) -> T:
@@ -79,5 +79,6 @@ class Subject:
             batch = Batch.of(*([placeholder(*spec) for spec in side] for side in specs))
         else:
             samples = self.batch_size or chosen.batch_size
-            batch = next(iter(Batches(chosen.dataset(samples, self.seq_len), None, samples)))
+            dataset = chosen.dataset(samples, self.seq_len)
+            batch = to_batch(collate([dataset[index] for index in range(min(samples, len(dataset)))]), None)
         return action(Session(LayerModel(model, chosen.loss()), chosen.optimizer(model), strategy), batch)

@@ -1,9 +1,11 @@
 """Ranks that were started with different strategies, models or batches are told so before they train."""
 
 import hashlib
-import zlib
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+import xxhash
 
 from autostrategy.backend.model import Model
 from autostrategy.backend.optimizers import Optimizer
@@ -11,6 +13,7 @@ from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph
+from autostrategy.runtime.axes import Axes
 from autostrategy.strategy import Strategy
 
 _PER_HOST = ("nvme_path", "trace_path", "planner.cluster")
@@ -22,11 +25,16 @@ def _difference(group: Group, facts: Mapping[str, Any], what: str) -> str | None
     if len(set(group.exchange(digest, f"the comparison of {what}"))) == 1:
         return None
     ranks = group.exchange({key: str(value) for key, value in facts.items()}, f"the comparison of {what}")
-    for index, other in enumerate(ranks):
-        for key in {**ranks[0], **other}:
-            if ranks[0].get(key) != other.get(key):
-                own, theirs = (each.get(key, "not set") for each in (ranks[0], other))
-                return f"{key} is {own} on rank {group.ranks[0]} but {theirs} on rank {group.ranks[index]}"
+    return _first_difference(dict(zip(group.ranks, ranks)))
+
+
+def _first_difference(by_rank: Mapping[int, Mapping[str, str]]) -> str | None:
+    (first, expected), *others = by_rank.items()
+    for rank, other in others:
+        for key in {**expected, **other}:
+            if expected.get(key) != other.get(key):
+                own, theirs = (each.get(key, "not set") for each in (expected, other))
+                return f"{key} is {own} on rank {first} but {theirs} on rank {rank}"
     return None
 
 
@@ -48,15 +56,29 @@ def same_graph(group: Group, graph: Graph) -> None:
         raise ModelError(f"the ranks have different models: {found}; build the same one on every rank")
 
 
-def same_batch(group: Group, batch: Batch) -> None:
-    if group.size == 1:
+def _checksum(array: np.ndarray) -> str:
+    return xxhash.xxh3_64_hexdigest(np.ravel(array).view(np.uint8).data)
+
+
+def same_batch(axes: Axes, batch: Batch, is_global: bool) -> None:
+    """A global batch must be the same on all ranks, and a dp rank's share on all that hold its part of the model."""
+    if axes.world.size == (1 if is_global else axes.mesh.dp):
         return
-    facts = {
-        name: f"{array.dtype}{list(array.shape)} with checksum {zlib.crc32(array.tobytes()):08x}"
+    own = {
+        name: f"{array.dtype}{list(array.shape)} with checksum {_checksum(array)}"
         for name, array in zip(batch.names, batch.arrays)
     }
-    if found := _difference(group, facts, "batches"):
-        raise ModelError(
-            f"the ranks have different batches: {found}; every rank must pass the same global batch, so seed "
-            "NumPy, Paddle and any shuffling alike, or set split_data: false if each dp rank brings its own share"
-        )
+    firsts: dict[int, tuple[int, dict[str, str]]] = {}
+    shares = axes.group("world").exchange([0 if is_global else axes.at.dp, own], "the comparison of batches")
+    for rank, (share, facts) in enumerate(shares):
+        first, expected = firsts.setdefault(share, (rank, facts))
+        if facts != expected:
+            raise different_batches(_first_difference({first: expected, rank: facts}))
+
+
+def different_batches(found: str | None) -> ModelError:
+    return ModelError(
+        f"the ranks have different batches: {found}; every rank must pass the same global batch, so seed "
+        "NumPy, Paddle and any shuffling alike and draw from them on all ranks or on none, or set split_data: false "
+        "if each dp rank brings its own share"
+    )

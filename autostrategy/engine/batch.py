@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -47,6 +47,7 @@ class Batch:
     names: tuple[str, ...]
     arrays: tuple[np.ndarray, ...]
     specs: tuple[Spec, ...]
+    is_whole: ClassVar[bool] = True  # the arrays hold every row that the specs count
 
     @classmethod
     def of(cls, inputs: Any, labels: Any = None) -> "Batch":
@@ -81,7 +82,7 @@ class Batch:
 
     def without_labels(self) -> "Batch":
         inputs = sum(not spec.is_label for spec in self.specs)
-        return Batch(self.names[:inputs], self.arrays[:inputs], self.specs[:inputs])
+        return type(self)(self.names[:inputs], self.arrays[:inputs], self.specs[:inputs])
 
     def check_rows(self) -> None:
         lengths = {name: spec.shape[0] for name, spec in zip(self.names, self.specs) if spec.has_rows}

@@ -135,13 +135,14 @@ class Engine(Programs, Host):
         if isinstance(self._session.model, LayerModel):
             self._session.model.start_training()
         run = partial(self._run, "train")
-        fit = self._fit = Fit(session, self, run, validate, batches, self._metrics, notify, saves, start)
-        has_work = True
-        if resume and not Session.watcher:
-            has_work = fit.resume(None if resume is True else as_path(resume, "resume"))
-        self.history, self.stop_training = fit.history, False
-        if has_work:
-            fit.train(epochs, log_freq, 0 if notify.show_progress else verbose)
+        fit = self._fit = Fit(session, self, run, validate, batches, valid, self._metrics, notify, saves, start)
+        with fit.locked():
+            has_work = True
+            if resume and not Session.watcher:
+                has_work = fit.resume(None if resume is True else as_path(resume, "resume"))
+            self.history, self.stop_training = fit.history, False
+            if has_work:
+                fit.train(epochs, log_freq, 0 if notify.show_progress else verbose)
         earlier.append(fit.at.history)
         self._mode = "train"
         return self.history

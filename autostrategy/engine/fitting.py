@@ -2,13 +2,16 @@
 
 import zlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from paddle.optimizer.lr import ReduceOnPlateau
+
 from autostrategy.backend import snapshots
 from autostrategy.backend.callbacks import Callbacks, Host
-from autostrategy.checkpoint import series
+from autostrategy.checkpoint import lock, series
 from autostrategy.checkpoint.together import on_first
 from autostrategy.engine import checkpoints, loops
 from autostrategy.engine.batch import Batch
@@ -36,6 +39,7 @@ class Fit:
     run: Callable[[Batch], Logs]
     validate: Callable[[int], Logs]  # gives nothing after the epochs that have no validation
     batches: Batches
+    valid: Batches | None
     metrics: Metrics
     notify: Callbacks
     saves: Saves
@@ -44,10 +48,13 @@ class Fit:
     def __post_init__(self) -> None:
         self.history = History()
         self._group = self.session.axes.group("world")
-        self._at_epoch_start = snapshots.generators()
+        self._data = [self.batches] if self.valid is None else [self.batches, self.valid]
+        self._at_epoch_start = self._drawn()
         self._generators: dict[str, Any] | None = None  # to go on with
-        if folder := self.saves.folder:  # a folder that cannot be made should not show only after an epoch
-            on_first(self._group, f"making {folder}", lambda: folder.mkdir(parents=True, exist_ok=True))
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Makes the folder too, since one that cannot be made should not show only after an epoch."""
+        return nullcontext() if self.saves.folder is None else lock.locked(self._group, self.saves.folder)
 
     def resume(self, path: Path | None) -> bool:
         """Load `path`, or else the newest checkpoint of this call. Returns whether the call has work left."""
@@ -63,16 +70,24 @@ class Fit:
             self.session.note(f"{checkpoint.folder} is from a later call of fit, so call {calls + 1} is skipped")
             self.at.history = saved.earlier[calls]
             self.history = history_of(self.at.history)
+            self._skip_passes()
             return False
         if saved.batch_size and self.at.batch_size:
             saved.step = saved.step * saved.batch_size // self.at.batch_size
         self.at = replace(saved, batch_size=self.at.batch_size, earlier=self.at.earlier)
-        self.history, self._generators = history_of(saved.history), saved.own_generators(self._group)
+        self.history = history_of(saved.history)
+        self._generators = saved.own_generators(self._group, self.session.strategy.split_data)
+        self._skip_passes()
         self.session.note(
             f"resuming from {checkpoint.folder}, after {saved.epoch} epochs and {saved.step} steps; "
             "pass resume=False to start afresh"
         )
         return True
+
+    def _skip_passes(self) -> None:
+        self.batches.skip_passes(len(self.at.history))
+        if self.valid is not None:
+            self.valid.skip_passes(sum("val_step" in logs for logs in self.at.history))
 
     def train(self, epochs: int, log_freq: int, verbose: int) -> None:
         at, steps = self.at, self.batches.steps
@@ -88,7 +103,8 @@ class Fit:
                 was_stopping = self.host.stop_training
                 logs |= {f"val_{name}": value for name, value in self.validate(epoch).items()}
                 at.stopped = self._stopping() and not was_stopping
-                at.epoch, at.step, at.logs = epoch + 1, 0, {}
+                self._report_epoch(logs)
+                at.epoch, at.step, at.logs, at.loss_sum, at.samples = epoch + 1, 0, {}, 0.0, 0
                 at.history.append(storable(logs))
             self.history.record(epoch, logs)
             self.notify("epoch_end", epoch, logs)
@@ -101,35 +117,56 @@ class Fit:
 
     def _epoch(self, progress: Progress) -> bool:
         """Returns whether it reached the end."""
-        at, optimizer, every = self.at, self.session.optimizer, self.saves.updates
-        assert optimizer is not None
+        at = self.at
         self._go_on_drawing("start" if at.step else "now")
-        self._at_epoch_start = snapshots.generators()
+        self._at_epoch_start = self._drawn()
         self.notify("epoch_begin", at.epoch, {})
         self.metrics.reset()
-        batches = self.batches.starting_at(at.step)
-        if at.step:
-            self.metrics.restore(at.metrics)
-            self._go_on_drawing("now")
-        self._generators = None
-        for batch in batches:
-            self.notify("train_batch_begin", at.step, at.logs)
-            logs: Logs = {"epoch": at.epoch, "step": at.step + 1, "lr": optimizer.learning_rate()} | self.run(batch)
-            at.step, at.logs = at.step + 1, logs
-            if not self.notify.tick_schedule:
-                optimizer.tick(logs["loss"])
-            progress.advance(at.step, logs["batch_size"], loops.shown(logs, self.metrics, self.session.model.logged))
-            self.notify("train_batch_end", at.step - 1, logs)
-            if every and self.session.source.counters.updates % every == 0:
-                self._save(series.name_for(at.epoch, at.step))
-            if self._stopping():
-                return at.step == self.batches.steps
+        with self.batches.opened(at.step) as batches:
+            if at.step:
+                self.metrics.restore(at.metrics)
+                self._go_on_drawing("now")
+            self._generators = None
+            for batch in batches:
+                self._update(batch, progress)
+                if self._stopping():
+                    return at.step == self.batches.steps
         if not at.step:
             raise ModelError(f"the dataset gave no samples in epoch {at.epoch + 1}; its __iter__ must start afresh")
         return True
 
+    def _update(self, batch: Batch, progress: Progress) -> None:
+        at, optimizer, every = self.at, self.session.optimizer, self.saves.updates
+        assert optimizer is not None
+        self.notify("train_batch_begin", at.step, at.logs)
+        logs: Logs = {"epoch": at.epoch, "step": at.step + 1, "lr": optimizer.learning_rate()} | self.run(batch)
+        at.step, at.logs = at.step + 1, logs
+        if not self.session.skipped:  # an overflow's loss may not be finite
+            at.loss_sum, at.samples = at.loss_sum + logs["loss"] * logs["batch_size"], at.samples + logs["batch_size"]
+        if optimizer.schedule and not isinstance(optimizer.schedule, ReduceOnPlateau) and not self.notify.tick_schedule:
+            optimizer.schedule.step()
+        progress.advance(at.step, logs["batch_size"], loops.shown(logs, self.metrics, self.session.model.logged))
+        self.notify("train_batch_end", at.step - 1, logs)
+        if every and self.session.source.counters.updates % every == 0:
+            self._save(series.name_for(at.epoch, at.step))
+
+    def _report_epoch(self, logs: Logs) -> None:
+        """Give a schedule that watches the loss its one value. It never gets losses of both kinds."""
+        schedule = self.session.optimizer and self.session.optimizer.schedule
+        if not isinstance(schedule, ReduceOnPlateau):
+            return
+        if "val_loss" in logs:
+            schedule.step(logs["val_loss"])
+        elif self.at.samples and (self.valid is None or "val_step" in logs):
+            schedule.step(self.at.loss_sum / self.at.samples)
+
+    def _drawn(self) -> dict[str, Any]:
+        return snapshots.generators() | {"data": [each.state() for each in self._data]}
+
     def _go_on_drawing(self, moment: str) -> None:
         if self._generators is not None:
+            for each, state in zip(self._data, self._generators[moment].get("data", ())):
+                each.restore(state)
             snapshots.set_generators(self._generators[moment])
 
     def _stopping(self) -> bool:
@@ -141,7 +178,7 @@ class Fit:
 
     def position(self) -> dict[str, Any]:
         """For the manifest. Every rank must ask."""
-        own = self._generators or {"start": self._at_epoch_start, "now": snapshots.generators()}
+        own = self._generators or {"start": self._at_epoch_start, "now": self._drawn()}
         is_shared = len(set(self._group.exchange(zlib.crc32(repr(own).encode()), "the random states"))) == 1
         at = replace(
             self.at,

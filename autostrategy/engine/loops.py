@@ -46,8 +46,8 @@ def evaluate(
     notify("eval_begin", {"steps": batches.steps, "metrics": ["loss", *metrics.names]})
     logs: Logs = {}
     total, samples = 0.0, 0
-    with progress:
-        for step, batch in enumerate(batches):
+    with progress, batches.opened() as items:
+        for step, batch in enumerate(items):
             notify("eval_batch_begin", step, logs)
             logs = run(batch) | {"step": step + 1}
             samples += logs["batch_size"]
@@ -65,8 +65,8 @@ def predict(run: Callable[[Batch], Logs], batches: Batches, notify: Callbacks, p
     notify("predict_begin", {"steps": batches.steps})
     logs: Logs = {}
     outputs = []
-    with progress:
-        for step, batch in enumerate(batches):
+    with progress, batches.opened() as items:
+        for step, batch in enumerate(items):
             notify("predict_batch_begin", step, logs)
             logs = run(batch) | {"step": step + 1}
             outputs.append(list(logs["outputs"].values()))

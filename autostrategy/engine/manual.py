@@ -11,6 +11,7 @@ from autostrategy.engine.batch import Batch, as_array, placeholder
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.loader import Feed, Loader
 from autostrategy.engine.data.shares import Shares
+from autostrategy.engine.data.source import source_of
 from autostrategy.engine.loops import Logs
 from autostrategy.engine.running import Running, default_names
 from autostrategy.engine.session import Session
@@ -101,14 +102,16 @@ class Manual(Running):
         if epochs != 1 or places is not None:
             self._session.note("dataloader's epochs and places have no effect; iterate over it once for each epoch")
         shares = Shares(self._session, batch_size)
-        batches = Batches(dataset, sample_split, shares.size, collate_fn, steps_per_epoch)
-        self._awaits_stream = batches.streams
-        if not batches.streams:  # a stream may give its first batch only once
-            self._saw(self._mode, next(iter(batches)))
+        source = source_of(dataset, sample_split, shares.size, collate_fn)
+        # A stream may give its first batch only once.
+        self._awaits_stream = source.sampler is None or source.loader is not None
+        if not self._awaits_stream and (first := Batches(source).first()):
+            self._saw(self._mode, first)
         return Loader(
             self._session,
             shares,
-            batches,
+            source,
+            steps_per_epoch,
             lambda batch: self._names(batch.specs),
             shuffle,
             drop_last,

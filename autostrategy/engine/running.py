@@ -63,7 +63,7 @@ class Running(Entrance):
         return logs | {"fetches": fetches, "batch_size": session.samples}
 
     def _whole_labels(self, batch: Batch) -> list[np.ndarray]:
-        if self._session.strategy.split_data:
+        if self._session.strategy.split_data and batch.is_whole:
             return batch.labels
         with modes.eager():
             shares = self._session.axes.group("dp").gather_arrays(batch.labels, "the gather of the labels")

@@ -61,7 +61,7 @@ class Session:
         self.profiler = Profiler(self.strategy.profiler.enable, self.strategy.profiler.trace_path is not None)
         self._source: Source | None = None
         self._told: set[str] = set()
-        self._compared: set[str] = set()
+        self._begun: set[str] = set()
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
@@ -84,9 +84,13 @@ class Session:
         agreement.same_setup(everyone, self.strategy, self.model, self.optimizer)
         return everyone
 
+    @property
+    def is_settled(self) -> bool:
+        return self.strategy.auto_mode != "full" and not self.strategy.tuning.enable
+
     def settle(self, batch: Batch) -> None:
         """Let the planner and tuning choose what the strategy leaves to them. Every rank must call it."""
-        if self.strategy.auto_mode == "full" or self.strategy.tuning.enable:
+        if not self.is_settled:
             self.strategy = choosing.choose(self, batch)
             for name in ("axes", "compiler"):
                 vars(self).pop(name, None)
@@ -162,14 +166,13 @@ class Session:
         if Session.watcher and mode == "train":
             Session.watcher(self, batch)
         with modes.eager():
-            if mode not in self._compared:
+            if mode not in self._begun:
                 if mode == "train":
                     self.settle(batch)
-                for axis in ("world",) if self.strategy.split_data else ("mp", "pp"):
-                    agreement.same_batch(self.axes.group(axis), batch)
-                self._compared.add(mode)
+                self._begun.add(mode)
                 if mode == "train":
                     self._note_what_is_left_behind()
+            agreement.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
             pieces, plans = self.prepare(mode, batch, outputs)
             trace, state = self._trace, self.state()

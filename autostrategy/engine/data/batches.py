@@ -1,45 +1,20 @@
-"""Reading a dataset as global batches, the same on every rank."""
+"""Passes over a dataset, as global batches."""
 
 import numbers
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-import paddle
-
-from autostrategy.backend import modes
-from autostrategy.backend.nests import leaves
-from autostrategy.engine.batch import Batch, as_array
+from autostrategy.backend import loaders, modes
+from autostrategy.engine.batch import Batch
+from autostrategy.engine.data import readers, workers
+from autostrategy.engine.data.readers import Pass, Reader
+from autostrategy.engine.data.source import Indices, InOrder, Source
+from autostrategy.engine.data.team import Team
+from autostrategy.engine.data.workers import WorkerReader
 from autostrategy.errors import ModelError
-
-T = TypeVar("T")
-
-
-def collate(samples: Sequence[Any]) -> Any:
-    first = samples[0]
-    if isinstance(first, Mapping):
-        return [collate([sample[key] for sample in samples]) for key in first]
-    if isinstance(first, list | tuple):
-        return [collate(field) for field in zip(*samples)]
-    arrays = [as_array(sample, "a sample") for sample in samples]
-    if len(shapes := {array.shape for array in arrays}) > 1:
-        raise ModelError(f"the samples of a batch have the shapes {sorted(shapes)}; pad them, or pass a collate_fn")
-    return np.stack(arrays)
-
-
-def to_batch(collated: Any, split: int | None) -> Batch:
-    """The first `split` fields are inputs and the rest labels; without it, the fields are (inputs, labels)."""
-    fields = list(collated.values()) if isinstance(collated, Mapping) else collated
-    fields = list(fields) if isinstance(fields, list | tuple) else [fields]
-    if split is None and len(fields) > 2:
-        raise ModelError(
-            f"a sample has {len(fields)} fields; say how many of them are inputs with the sample_split argument, "
-            "as in train_sample_split=2"
-        )
-    split = 1 if split is None else split
-    return Batch.of(leaves(fields[:split]), leaves(fields[split:]))
 
 
 def check_counts(**counts: Any) -> None:
@@ -48,59 +23,67 @@ def check_counts(**counts: Any) -> None:
             raise ModelError(f"{name} is {count!r}; give a whole number of at least 1")
 
 
-def eagerly(items: Iterator[T]) -> Iterator[T]:
+def eagerly(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Datasets and their transforms run in eager mode, whichever the process is in."""
     while True:
         with modes.eager():
-            found = list(islice(items, 1))
-        if not found:
+            batch = next(batches, None)
+        if batch is None:
             return
-        yield found[0]
+        yield batch
 
 
 class Batches:
-    """One pass over a dataset, in order, with its short last batch. `batch_size=None`: each item is a batch."""
-
-    def __init__(
-        self,
-        dataset: Any,
-        split: int | None,
-        batch_size: int | None,
-        collate_fn: Callable[..., Any] | None = None,
-        steps: int | None = None,
-    ) -> None:
-        check_counts(batch_size=batch_size, steps=steps, sample_split=split)
-        is_loader = isinstance(dataset, paddle.io.DataLoader)
-        self.streams = is_loader or isinstance(dataset, paddle.io.IterableDataset)
-        if not self.streams and not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
-            raise ModelError(
-                f"the data is a {type(dataset).__name__}; pass a paddle.io.Dataset, IterableDataset or DataLoader"
-            )
-        self.dataset, self.split, self.collate = dataset, split, collate_fn
-        self.size = None if is_loader else batch_size
-        is_sized = not isinstance(dataset.dataset if is_loader else dataset, paddle.io.IterableDataset)
-        if is_sized and len(dataset) == 0:
+    def __init__(self, source: Source, steps: int | None = None, team: Team | None = None) -> None:
+        """A pass ends after `steps`. The ranks of a `team` divide the reading."""
+        check_counts(steps=steps, sample_split=source.split)
+        self.source, available = source, source.length()
+        if available == 0:
             raise ModelError("the dataset is empty; give it at least one sample")
-        available = -(-len(dataset) // (self.size or 1)) if is_sized else None
-        self.steps = min(filter(None, (steps, available)), default=None)
+        self.steps = self._own_steps = min(filter(None, (steps, available)), default=None)
+        self._is_cut_short = self.steps != available
+        self._reader = WorkerReader(source, source.workers, team) if source.workers else Reader(source, team)
 
-    def __iter__(self) -> Iterator[Batch]:
-        return self.starting_at(0)
+    @contextmanager
+    def opened(self, step: int = 0) -> Iterator[Iterator[Batch]]:
+        """One pass, from the batch with that number. No worker outlives it."""
+        # Only reading again brings a stream, a sampler and the workers' generators to where they were.
+        jump = step if self.source.loader is None and isinstance(self.source.sampler, InOrder) else 0
+        with closing(self._pass(jump)) as own:
+            batches = eagerly(islice(own, self._own_steps) if self.source.sampler is None else own)
+            deque(islice(batches, step - jump), maxlen=0)
+            yield batches
 
-    def starting_at(self, step: int) -> Iterator[Batch]:
-        """A stream is read up to there at once, as it has no other way to skip."""
-        skipped = step * (self.size or 1)
-        if self.streams:
-            with modes.eager():
-                samples: Iterator[Any] = iter(self.dataset)
-                deque(islice(samples, skipped), maxlen=0)
+    def first(self) -> Batch | None:
+        """Read by this rank alone."""
+        with Batches(self.source, 1).opened() as batches:
+            return next(batches, None)
+
+    def _pass(self, jump: int) -> Pass:
+        source = self.source
+        if source.sampler is None:
+            yield from workers.streamed(source, source.workers) if source.workers else readers.streamed(source)
         else:
-            samples = (self.dataset[index] for index in range(skipped, len(self.dataset)))
-        return eagerly(islice(self._batched(samples), self.steps and max(self.steps - step, 0)))
+            yield from self._reader.batches(islice(self._order(iter(source.sampler)), jump, None))
 
-    def _batched(self, samples: Iterator[Any]) -> Iterator[Batch]:
-        while chunk := list(islice(samples, self.size or 1)):
-            if self.size is None:
-                yield to_batch(self.collate(chunk[0]) if self.collate else chunk[0], self.split)
-            else:
-                yield to_batch((self.collate or collate)(chunk), self.split)
+    def _order(self, sampler: Iterator[Indices]) -> Iterator[Indices]:
+        yield from islice(sampler, self._own_steps)
+        if not self._is_cut_short:
+            next(sampler, None)  # some count their epochs after the last batch
+
+    def skip_passes(self, count: int) -> None:
+        """Bring a sampler that has state of its own to where that many passes would leave it."""
+        sampler = self.source.sampler
+        if sampler is not None and not isinstance(sampler, InOrder) and loaders.has_hidden_state(sampler):
+            with modes.eager():
+                for _ in range(count):
+                    deque(self._order(iter(sampler)), maxlen=0)
+
+    def state(self) -> dict[str, Any]:
+        """What the data draws from beside the global generators, as JSON values."""
+        return {"own": self.source.generators().state(), "workers": self.source.workers and self.source.workers.state()}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.source.generators().restore(state["own"])
+        if self.source.workers:
+            self.source.workers.restore(state["workers"])

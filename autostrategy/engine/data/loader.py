@@ -1,18 +1,36 @@
 """What `Engine.dataloader` returns: the feeds for a loop over `Engine.run`."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import paddle
 
-from autostrategy.backend import modes
+from autostrategy.backend.loaders import Workers
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data.batches import Batches, collate, eagerly, to_batch
+from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import Shares
+from autostrategy.engine.data.source import Indices, Source
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
+
+
+@dataclass(frozen=True)
+class _Sampler:
+    count: int
+    size: int
+    drop_last: bool
+    seed: Callable[[], Sequence[int]] | None  # of the shuffle
+
+    def __len__(self) -> int:
+        return self.count // self.size if self.drop_last else -(-self.count // self.size)
+
+    def __iter__(self) -> Iterator[Indices]:
+        order = np.arange(self.count)
+        if self.seed is not None:
+            np.random.default_rng(self.seed()).shuffle(order)
+        return (order[step * self.size : (step + 1) * self.size].tolist() for step in range(len(self)))
 
 
 class Loader:
@@ -22,23 +40,33 @@ class Loader:
         self,
         session: Session,
         shares: Shares,
-        batches: Batches,
+        source: Source,
+        steps: int | None,
         names: Callable[[Batch], Sequence[str]],
         shuffle: bool,
         drop_last: bool,
         **options: Any,
     ) -> None:
         """`options` are those of paddle.io.DataLoader's worker processes."""
-        self._session, self._shares, self._batches, self._names = session, shares, batches, names
-        self._shuffle, self._drop_last, self._options = shuffle, drop_last and batches.size is not None, options
-        if (batches.streams or batches.size is None) and (shuffle or options["num_workers"]):
+        self._session, self._shares, self._names, self._given = session, shares, names, Batches(source, steps)
+        is_batched = source.loader is not None or shares.size is None
+        if (is_batched or source.sampler is None) and (shuffle or options["num_workers"]):
             session.note("shuffle and num_workers have no effect on data that is iterable or comes in batches")
-        self._own_steps = batches.steps
-        if self._drop_last and not batches.streams and batches.steps and batches.size:
-            self._own_steps = min(batches.steps, len(batches.dataset) // batches.size)
-            if not self._own_steps:
+        if not is_batched and source.sampler is None:
+            source = replace(source, drop_last=drop_last)
+        elif not is_batched and shares.size:
+            sampler: Any = _Sampler(len(source.dataset), shares.size, drop_last, self._seed if shuffle else None)
+            if not len(sampler):
                 raise ModelError("the dataset is smaller than one batch; lower batch_size, or pass drop_last=False")
-        self._steps = shares.steps(self._own_steps)
+            loader = paddle.io.DataLoader(source.dataset, batch_sampler=sampler, collate_fn=source.collate, **options)
+            source = replace(source, sampler=sampler, workers=Workers(loader) if loader.num_workers else None)
+        self._batches = Batches(source, steps, shares.team(may_keep_rows=False))
+        self._steps = shares.steps(self._batches.steps)
+
+    def _seed(self) -> list[int]:
+        """Alike on all ranks, and again after a resume."""
+        counters = self._session.source.counters
+        return [counters.seed % 2**64, counters.updates]
 
     def __len__(self) -> int:
         if self._steps is None:
@@ -49,25 +77,9 @@ class Loader:
         return iter(self)
 
     def __iter__(self) -> "Iterator[list[Feed]]":
-        for batch in self._shares.joined(self._own(), lambda: next(iter(self._batches), None)):
-            yield [Feed(self._names(batch), batch)]
-
-    def _own(self) -> Iterator[Batch]:
-        batches, size = self._batches, self._batches.size
-        if batches.streams or size is None:
-            return (batch for batch in batches if not self._drop_last or batch.samples == size)
-        order = np.arange(len(batches.dataset))
-        with modes.eager():
-            if self._shuffle:  # alike on all ranks, and again after a resume
-                counters = self._session.source.counters
-                np.random.default_rng([counters.seed % 2**64, counters.updates]).shuffle(order)
-            chunks = [order[start : start + size].tolist() for start in range(0, len(order), size)][: self._own_steps]
-            join = batches.collate or collate
-            collated: Iterator[Any] = (join([batches.dataset[index] for index in chunk]) for chunk in chunks)
-            if self._options["num_workers"]:
-                loader = paddle.io.DataLoader(batches.dataset, batch_sampler=chunks, collate_fn=join, **self._options)
-                collated = islice(loader, None)
-        return eagerly(to_batch(fields, batches.split) for fields in collated)
+        with self._batches.opened() as own:
+            for batch in self._shares.joined(own, self._given.first):
+                yield [Feed(self._names(batch), batch)]
 
 
 class Feed(dict[str, np.ndarray]):

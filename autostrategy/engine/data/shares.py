@@ -1,14 +1,18 @@
 """Datasets of which each data-parallel rank reads its own part."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import paddle
 
 from autostrategy.compiler.pieces import Piece, even
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
+from autostrategy.engine.data.source import source_of
+from autostrategy.engine.data.team import Team
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
 
@@ -24,10 +28,6 @@ class _NoShare(Batch):
     def labels(self) -> list[np.ndarray]:
         return [array[:0] for array in super().labels]
 
-    def without_labels(self) -> Batch:
-        inputs = super().without_labels()
-        return _NoShare(inputs.names, inputs.arrays, inputs.specs)
-
     def rows(self, first: int, piece: Piece) -> list[np.ndarray]:
         return Batch(self.names, self.arrays, self.specs).rows(first, piece)
 
@@ -37,7 +37,7 @@ class Shares:
 
     def __init__(self, session: Session, batch_size: int | None) -> None:
         self._group, self._is_split = session.axes.group("dp"), session.strategy.split_data
-        self._shards = _shards(session)
+        self._session, self._shards = session, _shards(session)
         check_counts(batch_size=batch_size)
         if batch_size is not None and batch_size < self._shards:
             raise ModelError(
@@ -46,6 +46,11 @@ class Shares:
             )
         self._readers = self._group.size // self._shards  # of each shard
         self.size = batch_size and even(batch_size, self._shards)[self._group.rank // self._readers]
+
+    def team(self, may_keep_rows: bool) -> Team | None:
+        """The ranks, if there are several and all have the same dataset."""
+        is_shared = self._shards == 1 and self._session.axes.world.size > 1
+        return Team(self._session, may_keep_rows) if is_shared else None
 
     def steps(self, own: int | None) -> int | None:
         counts = self._group.exchange(own, "the lengths of the ranks' data") if self._shards > 1 else [own]
@@ -104,11 +109,15 @@ class SharedBatches(Batches):
         collate_fn: Callable[..., Any] | None,
         steps: int | None,
     ) -> None:
-        is_batched = Batches(dataset, split, batch_size).size is None
-        self._shares = Shares(session, None if is_batched else batch_size)
-        super().__init__(dataset, split, self._shares.size, collate_fn, steps)
+        check_counts(batch_size=batch_size)
+        self._shares = Shares(session, None if isinstance(dataset, paddle.io.DataLoader) else batch_size)
+        source = source_of(dataset, split, self._shares.size, collate_fn)
+        if source.workers and source.workers.persist:
+            session.note("a DataLoader's persistent workers start anew for each pass, and draw on from where they were")
+        super().__init__(source, steps, self._shares.team(may_keep_rows=True))
         self.steps = self._shares.steps(self.steps)
 
-    def starting_at(self, step: int) -> Iterator[Batch]:
-        own = super().starting_at
-        return self._shares.joined(own(step), lambda: next(own(0), None))
+    @contextmanager
+    def opened(self, step: int = 0) -> Iterator[Iterator[Batch]]:
+        with super().opened(step) as own:
+            yield self._shares.joined(own, self.first)
