@@ -1,22 +1,27 @@
 """Other tools' configs as strategies: recognition, mappings, notes and refusals."""
 
+import contextlib
 import copy
 import json
 import pickle
+import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import yaml
+from foreign_configs import SAMPLES, each_value_replaced
 
 from autostrategy import cli
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import Strategy
 
-SAMPLES = Path(__file__).parent / "foreign"
 ZERO = {"sharding.enable": True, "sharding.degree": 65536}
 BF16 = {"amp.enable": True, "amp.dtype": "bfloat16", "amp.level": "o2"}
+FP16 = {"amp.enable": True, "amp.level": "o2"}
+SCALER = {"amp.incr_every_n_steps": 2000, "amp.decr_every_n_nan_or_inf": 1, "amp.decr_ratio": 0.5}
+UNSCALED = {"amp.init_loss_scaling": 1, "amp.use_dynamic_loss_scaling": False}
+FSDP = ZERO | {"sharding.enable_overlap": True, "sharding.stage": 3}
 STAGED = {"mesh.mp": 2, "mesh.pp": 2, "pipeline.enable": True, "pipeline.accumulate_steps": 4}
 MERGED = {"gradient_merge.enable": True, "gradient_merge.k_steps": 3}
 # fmt: off
@@ -40,6 +45,16 @@ EXPECTED = {
         "sharding.enable": True, "sharding.degree": 2, "sharding.enable_overlap": True,
         "pipeline.vpp_degree": 2, "pipeline.schedule_mode": "VPP",
     },
+    "erniekit.yaml": BF16 | STAGED | {"seed": 5, "recompute.enable": True},
+    "trainer_args.yaml": BF16 | STAGED | {"mesh.sp": True, "recompute.enable": True},
+    "pretraining.yaml": MERGED | FP16 | {
+        "seed": 7, "mesh.dp": 4, "amp.init_loss_scaling": 512, "sharding.enable": True, "sharding.stage": 2,
+        "sharding.degree": 2, "recompute.enable": True,
+    },
+    "paddleclas.yaml": MERGED | FP16 | SCALER | {"amp.init_loss_scaling": 128, "amp.use_promote": False},
+    "paddleocr.yml": FP16 | UNSCALED | {"amp.custom_black_list": ["softmax"]},
+    "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True},
+    "accelerate.yaml": ZERO | BF16 | MERGED | {"sharding.stage": 2, "offload.optimizer.device": "cpu"},
 }
 
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
@@ -92,6 +107,41 @@ SPELLINGS = [
     ({"do_train": True, "tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 2, STEPS: 4,
       "sharding": "stage1", "sharding_parallel_size": 2, "recompute_method": "uniform"},
      STAGED | {"sharding.enable": True, "sharding.degree": 2, "recompute.enable": True}),
+    ({"compute_type": "fp16", "bf16": True, "scale_loss": 8}, {"amp.enable": True, "amp.init_loss_scaling": 8}),
+    ({"compute_type": "float32", "bf16": True}, {}),
+    ({"compute_type": "wint8", "fp16_opt_level": "O2"}, BF16),
+    ({"do_train": True, "train_dataset_type": "erniekit", "fp16_opt_level": "O2"}, BF16),
+    ({"do_train": True, "sharding": "stage1", "stage1_overlap": True, "split_backward": True},
+     ZERO | {"sharding.enable_overlap": True}),
+    ({"trainer_args": {"global_batch_size": 24, "per_device_train_batch_size": 4}},
+     {"pipeline.enable": True, "pipeline.micro_batch_size": 4}),
+    ({"training_args": {STEPS: 3}, "data_args": {"split": "9,1"}}, MERGED),
+    ({"ds_config": {"zero_optimization": {"stage": 1}}, "epochs": 3}, ZERO),
+    ({"train_iters": 9, "deepspeed_extra_args": {"bf16": {"enabled": True}}}, BF16),
+    ({"Global": {}, "AMP": {"level": "O1"}}, {"amp.enable": True} | UNSCALED),
+    ({"AMP": {"use_pure_fp16": True}}, FP16 | UNSCALED),
+    ({"Arch": {}, "AMP": {"use_amp": False, "level": "O2"}}, {}),
+    ({"Architecture": {}, "AMP": {"level": "O2"}}, FP16 | UNSCALED),
+    ({"Global": {"use_amp": True, "amp_dtype": "bfloat16", "scale_loss": 8}}, BF16),
+    ({"amp": True, "amp_level": "O2", "init_loss_scaling": 8}, FP16 | SCALER | {"amp.init_loss_scaling": 8}),
+    ({"architecture": "YOLOv3", "amp_level": "O2"}, {}),
+    ({"distributed_type": "MULTI_NPU", "mixed_precision": "fp16"},
+     SCALER | {"amp.enable": True, "amp.init_loss_scaling": 65536}),
+    ({"distributed_type": False, "mixed_precision": False, "deepspeed_config": {"zero_stage": 3}}, {}),
+    ({"distributed_type": "DEEPSPEED"}, ZERO | {"sharding.stage": 2}),
+    ({"distributed_type": "FSDP", "mixed_precision": "fp8"}, FSDP | BF16),
+    ({"fsdp_config": {"fsdp_sharding_strategy": 2, "fsdp_activation_checkpointing": True}},
+     FSDP | {"sharding.stage": 2, "recompute.enable": True}),
+    ({"fsdp_config": {"sharding_strategy": "HYBRID_SHARD"}, "num_processes": 8, "num_machines": 2},
+     FSDP | {"sharding.degree": 4}),
+    ({"fsdp_config": {"fsdp_sharding_strategy": "NO_SHARD", "fsdp_offload_params": True}}, {}),
+    ({"fsdp_config": {"fsdp_version": 2, "fsdp_reshard_after_forward": False}}, FSDP | {"sharding.stage": 2}),
+    ({"fsdp_config": {"fsdp_version": 2, "fsdp_offload_params": True},
+      "parallelism_config": {f"parallelism_config_{axis}_size": 2 for axis in ("tp", "dp_shard", "dp_replicate")}},
+     FSDP | {"mesh.dp": 4, "mesh.mp": 2, "sharding.degree": 2, "offload.param.device": "cpu",
+             "offload.optimizer.device": "cpu"}),
+    ({"megatron_lm_config": {"megatron_lm_tp_degree": 2, "megatron_lm_pp_degree": 2, "megatron_lm_num_micro_batches": 4,
+                             "megatron_lm_use_distributed_optimizer": True}}, STAGED | ZERO),
 ]
 
 REFUSED = [
@@ -113,11 +163,24 @@ REFUSED = [
     ({"Model": {"use_recomptue": True}}, 'did you mean "use_recompute"'),
     ({"do_train": True, "tensor_paralel_degree": 2}, 'did you mean "tensor_parallel_degree"'),
     ({"do_train": True, "sharding": "stage4"}, "sharding: expected stage1, stage2 or stage3"),
+    ({"compute_type": "bf61"}, 'compute_type: expected one of .*did you mean "bf16"'),
+    ({"trainer_args": {"tensor_paralel_degree": 2}}, 'did you mean "tensor_parallel_degree"'),
+    ({"Arch": {}, "AMP": {"level": "O4"}}, "AMP.level: expected one of o1, o2"),
+    ({"Arch": {}, "AMP": {"scale_los": 8}}, 'did you mean "scale_loss"'),
+    ({"Architecture": {}, "Global": {"use_apm": True}}, 'did you mean "use_amp"'),
+    ({"distributed_type": "DEEPSPED"}, 'distributed_type: expected one of .*did you mean "DEEPSPEED"'),
+    ({"deepspeed_config": {"zero_stage": 4}}, "deepspeed_config.zero_stage: expected an integer"),
+    ({"deepspeed_config": {"zero_stgae": 3}}, 'did you mean "zero_stage"'),
+    ({"deepspeed_config": {"deepspeed_config_file": "absent.json"}}, "absent.json: no such file"),
+    ({"fsdp_config": {"fsdp_sharding_strategy": "FULL"}}, "expected one of FULL_SHARD"),
 ]
 
 OURS_WITH_A_SLIP = [
     {"Tuning": {"enable": True}},
     {"seed": 1, "fp16": True},
+    {"AMP": {"enable": False}},
+    {"seed": 1, "mixed_precision": "bf16"},
+    {"mesh": {"mp": 2}, "trainer_args": {"bf16": True}},
     {"amp": {"enabled": True}},
     {"sharding": {"stage": 2}, "gradient_clipping": 1.0},
     {"shardng": {"stage": 2}, "gradient_clipping": 1.0},
@@ -231,18 +294,82 @@ def test_the_last_of_a_duplicate_key_counts(tmp_path):
     assert strategy.notes[0].endswith("c.yaml:3: Distributed.mp_degree: set more than once; the last value counts")
 
 
-def _each_value_replaced(config, other):
+def test_accelerate_fills_in_the_deepspeed_file_that_it_names(tmp_path):
+    theirs = {"zero_optimization": {"stage": 1}, STEPS: "auto", "bf16": {"enabled": "auto"}, "steps_per_print": 5}
+    (tmp_path / "ds.json").write_text(json.dumps(theirs))
+    plugin = {"deepspeed_config_file": "ds.json", "zero_stage": 3, STEPS: 3}
+    (tmp_path / "a.yaml").write_text(yaml.safe_dump({"mixed_precision": "bf16", "deepspeed_config": plugin}))
+    strategy = Strategy(tmp_path / "a.yaml")
+    assert strategy.changed() == ZERO | BF16 | MERGED
+    notes = "\n".join(strategy.notes)
+    assert "deepspeed_config.zero_stage: not converted" in notes and "ds.json:1: steps_per_print" in notes
+
+
+def test_paddledetections_bases_and_tags(tmp_path):
+    (tmp_path / "runtime.yml").write_text("amp: true\n")
+    (tmp_path / "data.yml").write_text("EvalDataset: !COCODataSet\n  size: !!python/tuple [8, 8]\nTest: !ImageFolder\n")
+    (tmp_path / "rate.yml").write_text("LearningRate:\n  schedulers:\n  - !CosineDecay {max_epochs: 9}\n")
+    (tmp_path / "c.yml").write_text("_BASE_: [runtime.yml, data.yml, rate.yml]\namp_level: O2\n")
+    (tmp_path / "s.yaml").write_text("_base_: c.yml\nmesh: {mp: 2}\n")
+    strategy = Strategy(tmp_path / "s.yaml")
+    assert strategy.changed() == FP16 | SCALER | {"amp.init_loss_scaling": 1024, "mesh.mp": 2}
+    assert "9 * steps_per_epoch" in "".join(strategy.notes)
+    (tmp_path / "s.yaml").write_text("_base_: c.yml\nmesh: !Mesh {mp: 2}\n")
+    with pytest.raises(StrategyError, match=r"s.yaml:2: the tag !Mesh is not allowed"):
+        Strategy(tmp_path / "s.yaml")
+
+
+def test_a_part_of_a_paddleclas_config_overrides_its_base():
+    config = {"_base_": str(SAMPLES / "paddleclas.yaml"), "Global": {"seed": 3}, "AMP": {"level": "O1"}}
+    strategy = Strategy(config)
+    assert (strategy.seed, strategy.amp.level, strategy.amp.init_loss_scaling) == (3, "o1", 128)
+
+
+def test_a_key_in_two_blocks_is_noted():
+    strategy = Strategy({"model_args": {"seed": 1}, "trainer_args": {"seed": 2}})
+    assert (strategy.seed, strategy.notes) == (2, ("seed: set more than once; the last value counts",))
+
+
+def test_an_unknown_key_that_sounds_like_a_strategys_gets_a_note_of_its_own():
+    config = {"do_train": True, "fsdp": "full_shard", "extras": {"amp": {"level": "O2"}, "use_fp8": False, "ramp": 1}}
+    (note,) = [note for note in Strategy(config).notes if "may bear on" in note]
+    assert note.startswith("fsdp, extras.amp: not converted")
+
+
+def _each_key_removed(config):
     for key, value in config.items():
-        yield config | {key: other}
-        if isinstance(value, dict):
-            yield from (config | {key: inner} for inner in _each_value_replaced(value, other))
+        if isinstance(value, dict) and value:
+            yield from (((key, *path), config | {key: rest}) for path, rest in _each_key_removed(value))
+        else:
+            yield (key,), {name: other for name, other in config.items() if name != key}
+
+
+# Keys of the samples that say what would hold without them.
+REDUNDANT = {
+    *("mp_degree", "global_batch_size", "sequence_parallel", "loss_scale", "profile", "use_amp"),
+    *("distributed_type", "offload_param_device", "zero_stage"),
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_every_key_has_an_effect_or_a_note(name):
+    config = yaml.safe_load((SAMPLES / name).read_text())
+    whole = Strategy(config)
+    named = {word for note in whole.notes for word in re.findall(r"\w+", note.partition(": ")[0])}
+    silent = set()
+    for path, rest in _each_key_removed(config):
+        path = [key.replace("-", "_") for key in path]
+        with contextlib.suppress(StrategyError):
+            if named.isdisjoint(path) and (without := Strategy(rest)) == whole and without.notes == whole.notes:
+                silent.add(path[-1])
+    assert silent <= REDUNDANT
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_value_of_any_shape_loads_or_is_refused_in_words(name):
     refused = 0
     for other in ("auto", None, [{}], -3):
-        for config in _each_value_replaced(yaml.safe_load((SAMPLES / name).read_text()), other):
+        for config in each_value_replaced(yaml.safe_load((SAMPLES / name).read_text()), other):
             try:
                 Strategy(config)
             except StrategyError:

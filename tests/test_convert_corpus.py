@@ -6,13 +6,14 @@ import re
 from pathlib import Path
 
 import pytest
+from foreign_configs import script_from
 
 from autostrategy import cli
 from autostrategy.compiler.settings import audit, mesh_for
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import Strategy
 
-CORPUS = Path(__file__).parents[2] / "shared" / "corpus"
+CORPUS = Path(os.environ.get("CORPUS_DIR") or Path(__file__).parents[2] / "shared" / "corpus")
 FILES = sorted(path for path in CORPUS.glob("*/**/*") if path.suffix in (".json", ".yaml", ".yml"))
 VALID = [path for path in FILES if not path.name.startswith("invalid_")]
 
@@ -46,6 +47,16 @@ def test_a_valid_file_loads_and_its_conversion_is_equal(path, tmp_path):
     assert Strategy(tmp_path / "s.yaml") == strategy
     idle = audit(strategy, mesh_for(strategy, ranks_for(strategy)))
     assert set(idle) <= set(strategy.notes)
+
+
+def test_every_suggested_line_runs():
+    scripts = [script_from(Strategy(path)) for path in VALID]
+    for script in scripts:
+        if "optimizer" in script:
+            script["model"](script["paddle"].ones([1, 2])).sum().backward()
+            script["optimizer"].step()
+            assert script["model"].weight.isfinite().all()
+    assert sum("optimizer" in script for script in scripts) > len(scripts) / 2
 
 
 @each(sorted(set(FILES) - set(VALID)))

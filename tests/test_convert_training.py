@@ -2,26 +2,15 @@
 
 import copy
 import math
-import re
-from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
+import yaml
+from foreign_configs import SAMPLES, each_value_replaced, script_from
 
 from autostrategy import auto
-
-SAMPLES = Path(__file__).parent / "foreign"
-
-
-def script_from(strategy, **names):
-    """Run the lines that the notes suggest, and return what they define."""
-    names |= {"paddle": paddle, "math": math, "model": paddle.nn.Linear(2, 2)}
-    for name in ("scheduler", "grad_clip", "optimizer"):
-        for note in strategy.notes:
-            if line := re.search(rf"(?:write|pass it): ({name} ?=.*)", note):
-                exec(line[1], names)
-    return names
+from autostrategy.errors import StrategyError
 
 
 def rates(scheduler, steps):
@@ -71,12 +60,99 @@ def test_deepspeeds_schedules(kind, params, expected):
         ("neox.yml", {10: 1e-3, 20: 2e-3, 110: 1e-3}),
         ("fleetx.yaml", {0: 0, 9: 2e-3, 90: 5e-4}),
         ("paddlenlp.json", {1: 4e-4, 5: 2e-3, 14: 1.6e-3}),
+        ("erniekit.yaml", {5: 2e-3, 15: 1.5e-3, 25: 1e-3}),
+        ("trainer_args.yaml", {1: 1e-3, 9: 2e-3, 11: 1.5e-3, 20: 1e-3}),
+        ("paddleclas.yaml", {10: 0.2, 20: 0.4, 40: 0.3, 60: 0.2}),
+        ("paddleocr.yml", {5: 0.2, 10: 0.4, 30: 0.2}),
+        ("paddledetection.yml", {0: 0.2, 2: 0.3, 29: 0.4, 30: 0.2, 50: 0.02}),
     ],
 )
 def test_the_other_formats_schedules(name, expected):
     script = script_from(auto.Strategy(SAMPLES / name))
     assert script["optimizer"]._learning_rate is script["scheduler"]
     assert rates(script["scheduler"], expected) == pytest.approx(list(expected.values()))
+
+
+@pytest.mark.parametrize(
+    ("rate", "expected"),
+    [
+        ({"learning_rate": 2, "warmup_epoch": 1}, {0: 2, 50: 2}),
+        ({"name": "Linear", "learning_rate": 2, "end_lr": 1, "power": 2}, {0: 2, 30: 1.25, 60: 1}),
+        ({"name": "Step", "learning_rate": 2, "step_size": 2, "gamma": 0.5}, {19: 2, 20: 1, 40: 0.5}),
+        ({"name": "MultiStepDecay", "learning_rate": 2, "milestones": [1], "warmup_epoch": 1}, {19: 2, 20: 0.2}),
+        (
+            {"name": "Piecewise", "values": [4, 1], "decay_epochs": [1], "warmup_epoch": 2, "by_epoch": True},
+            {9: 0, 10: 2, 19: 2, 20: 4, 30: 1},
+        ),
+        ({"name": "Piecewise", "values": [4, 1], "decay_epochs": [2], "last_epoch": 0}, {18: 4, 19: 1}),
+    ],
+)
+def test_paddleclas_schedules(rate, expected):
+    script = script_from(auto.Strategy({"Arch": {}, "Global": {"epochs": 6}, "Optimizer": {"lr": rate}}))
+    assert rates(script["scheduler"], expected) == pytest.approx(list(expected.values()))
+
+
+@pytest.mark.parametrize("style", ["linear", "cosine", "polynomial", "constant_with_warmup"])
+def test_a_warm_up_longer_than_the_run(style):
+    config = {"do_train": True, "max_steps": 10, "warmup_steps": 20, "learning_rate": 2, "lr_scheduler_type": style}
+    assert rates(script_from(auto.Strategy(config))["scheduler"], [0, 10]) == pytest.approx([0, 1])
+
+
+def _vision(**optimizer):
+    return {"Arch": {}, "Optimizer": {"lr": 0.5, **optimizer}}
+
+
+@pytest.mark.parametrize(
+    ("config", "weight", "bias"),
+    [
+        (_vision(name="Momentum", regularizer={"name": "L2", "coeff": 0.25}), 1.75, 1.75),
+        (_vision(name="SGD", regularizer={"name": "L1", "coeff": 0.25}), 1.875, 1.875),
+        (_vision(name="AdamW", weight_decay=0.25, one_dim_param_no_weight_decay=True), 1.75, 2),
+        (_vision(name="AdamW", weight_decay=0.25, no_weight_decay_name="weight it's"), 2, 1.75),
+        ({"Global": {"epoch_num": 1}, "Optimizer": {"lr": 0.5, "regularizer": {"name": "L2", "factor": 1}}}, 1, 1),
+        ({"OptimizerBuilder": {"optimizer": {"type": "SGD"}}}, 1.9999, 1.9999),
+        ({"OptimizerBuilder": {"regularizer": False}}, 2, 2),
+        ({"OptimizerBuilder": {"regularizer": {"type": "L1"}, "optimizer": {"type": "AdamW"}}}, 1.99, 1.99),
+        ({"do_train": True, "learning_rate": 0.5, "weight_decay": 0.25}, 1.75, 2),
+    ],
+)
+def test_the_optimizer_line_has_the_regularizer(config, weight, bias):
+    script = script_from(auto.Strategy(config), scheduler=0.5)
+    model = script["model"]
+    for parameter in model.parameters():
+        parameter.set_value(paddle.full_like(parameter, 2))
+    (0 * model(paddle.ones([1, 2])).sum()).backward()  # so that only the regularizer moves the weights
+    script["optimizer"].step()
+    np.testing.assert_allclose(model.weight.numpy(), weight, atol=1e-6)
+    np.testing.assert_allclose(model.bias.numpy(), bias, atol=1e-6)
+
+
+SCRIPTS = {path.name: yaml.safe_load(path.read_text()) for path in sorted(SAMPLES.iterdir())} | {
+    kind: {"optimizer": {"type": "Adam", "params": {"lr": 1}}, "scheduler": {"type": kind, "params": params}}
+    for kind, params in {
+        "WarmupDecayLR": WARM,
+        "WarmupCosineLR": WARM | {"warmup_type": "linear"},
+        "OneCycle": {"cycle_min_lr": 1, "cycle_first_step_size": 2, "cycle_second_step_size": 2},
+        "LRRangeTest": {"lr_range_test_step_size": 2},
+    }.items()
+}
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_the_lines_run_whatever_the_config_holds(name):
+    ran = set()
+    for other in (0, 4, -3, 1e300, "auto", "exit()", None):
+        for config in each_value_replaced(SCRIPTS[name], other):
+            try:
+                strategy = auto.Strategy(config)
+            except StrategyError:
+                continue
+            lines = tuple(note for note in strategy.notes if "write: " in note or "pass it: " in note)
+            if lines not in ran:
+                ran.add(lines)
+                if scheduler := script_from(strategy).get("scheduler"):
+                    assert all(map(math.isfinite, rates(scheduler, range(12)))), lines
+    assert len(ran) > 1
 
 
 def stack(depth, width):

@@ -8,11 +8,14 @@ import typer
 from autostrategy.cli.common import Overrides, load_strategy
 from autostrategy.terminal import printable
 
+_FORMATS = (
+    "A config of DeepSpeed, Accelerate, gpt-neox, PaddleFleetX, PaddleNLP, PaddleFormers, ERNIEKit, PaddleClas, "
+    "PaddleOCR or PaddleDetection."
+)
+
 
 def convert(
-    file: Annotated[
-        str, typer.Argument(metavar="FILE", help="A DeepSpeed, gpt-neox, PaddleFleetX or PaddleNLP config.")
-    ],
+    file: Annotated[str, typer.Argument(metavar="FILE", help=_FORMATS)],
     overrides: Overrides = None,
 ) -> None:
     """Print another tool's config as a strategy file. Notes go to standard error. Needs no Paddle."""

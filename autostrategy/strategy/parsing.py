@@ -24,6 +24,8 @@ _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _TOO_DEEP = f"nested more than {MAX_DEPTH} levels deep; is this a strategy file?"
 _TAG_PREFIX = "tag:yaml.org,2002:"
 _SAFE_TAGS = {None, "!"} | {_TAG_PREFIX + tag for tag in ("str", "int", "float", "bool", "null", "seq", "map")}
+# How PaddleDetection and PaddleOCR name a value's class. The value is read as plain data, and refused in other files.
+_CLASS_TAG = re.compile(r"![A-Z]\w{0,99}|!!python/tuple")
 _JSON_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\\n]|\\.)*"?|//[^\n]*|/\*[\s\S]*?(?:\*/|\Z)')
 _INDENT_AND_KEY = re.compile(r'^[- \xa0\u3000]*(?:[\w"]+[ \xa0\u3000]*:[ \xa0\u3000]*)?', re.MULTILINE)
 _JSON_START = re.compile(r'\s*(?://|/\*|\{\s*(?:["}]|//|/\*))')
@@ -136,10 +138,12 @@ class _Builder:
             return node
         if event.tag not in _SAFE_TAGS:
             tag = event.tag.replace(_TAG_PREFIX, "!!")
-            raise self.refusal(event, f"the tag {tag} is not allowed; write a plain value")
+            if not _CLASS_TAG.fullmatch(tag):
+                raise self.refusal(event, f"the tag {tag} is not allowed; write a plain value")
+            self.problems.add_tag(self.place(event), tag)
         size_before, deepest_before, self.deepest = self.size, self.deepest, depth
         self.grow(event, 1, depth)
-        node = Node(self.content(event, path, depth), self.place(event))
+        node = Node(self.content(event, path, depth), self.place(event), event.tag or "")
         if event.anchor:
             self.anchors[event.anchor] = (node, self.size - size_before, self.deepest - depth)
         self.deepest = max(self.deepest, deepest_before)

@@ -43,7 +43,7 @@ from autostrategy.terminal import printable
 class Strategy(Section):
     """How to spread, shrink and speed up training, from a YAML or JSON file, a dict or another Strategy.
 
-    The file or dict may also be a DeepSpeed, gpt-neox, PaddleFleetX or PaddleNLP config; see `notes`.
+    The file or dict may also be a config of DeepSpeed, Accelerate, gpt-neox or a Paddle library; see `notes`.
     """
 
     _notes: tuple[str, ...] = PrivateAttr(())

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from autostrategy.errors import StrategyError
+from autostrategy.strategy.formats import DETECTION_BASE
 from autostrategy.strategy.parsing import decode, parse
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, nearest
 
@@ -39,6 +40,10 @@ def find(name: str | os.PathLike[str], folder: Path = Path()) -> Path:
     raise StrategyError(message)
 
 
+def first_file(paths: Iterable[Path]) -> Path | None:
+    return next((Path(path) for path in map(os.path.expanduser, paths) if os.path.isfile(path)), None)
+
+
 def read(path: Path, problems: Problems) -> Node:
     try:
         with path.open("rb") as file:
@@ -60,10 +65,11 @@ def layers(root: Node, file: Path | None, problems: Problems) -> list[Node]:
         if not isinstance(node.value, dict):
             result.append(node)
             return
-        for base in _bases(node, problems):
+        key = DETECTION_BASE if DETECTION_BASE in node.value and "_base_" not in node.value else "_base_"
+        for base in _bases(node, key, problems):
             opened += 1
             if opened > MAX_FILES:
-                raise StrategyError(f"{base.place}: _base_: inherits from more than {MAX_FILES} files")
+                raise StrategyError(f"{base.place}: {key}: inherits from more than {MAX_FILES} files")
             try:
                 path = find(base.value, chain[-1].parent if chain else Path())
                 if any(path.samefile(earlier) for earlier in chain):
@@ -71,19 +77,23 @@ def layers(root: Node, file: Path | None, problems: Problems) -> list[Node]:
                     raise StrategyError(f"inheritance cycle {cycle}; remove one of these links")
                 tree = read(path, problems)
             except StrategyError as error:
-                problems.add(base.place, "_base_", str(error))
+                problems.add(base.place, key, str(error))
             else:
+                if key == DETECTION_BASE and isinstance(
+                    tree.value, dict
+                ):  # a part may have no other sign of its format
+                    tree.value.setdefault(key, Node(None, base.place))
                 visit(tree, [*chain, path])
         # "$schema" is how a JSON file tells an editor where its schema is.
-        own = {key: child for key, child in node.value.items() if key not in ("_base_", "$schema")}
+        own = {name: child for name, child in node.value.items() if name not in ("_base_", "$schema")}
         result.append(Node(own, node.place))
 
     visit(root, [file] if file else [])
     return result
 
 
-def _bases(node: Node, problems: Problems) -> list[Node]:
-    entry = node.value.get("_base_")
+def _bases(node: Node, key: str, problems: Problems) -> list[Node]:
+    entry = node.value.get(key)
     if entry is None or entry.value is None:
         return []
     bases = []
@@ -91,7 +101,7 @@ def _bases(node: Node, problems: Problems) -> list[Node]:
         if isinstance(base.value, str | os.PathLike):
             bases.append(base)
         else:
-            problems.add(base.place, "_base_", "expected a path or a preset's name, or a list of them")
+            problems.add(base.place, key, "expected a path or a preset's name, or a list of them")
     return bases
 
 

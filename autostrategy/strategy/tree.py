@@ -31,6 +31,7 @@ class Node:
 
     value: Any
     place: Place
+    tag: str = ""
 
     def plain(self) -> Any:
         if isinstance(self.value, dict):
@@ -80,6 +81,7 @@ class Problems:
     def __init__(self) -> None:
         self.found: list[tuple[Place, str, str]] = []
         self._duplicates: list[tuple[Place, str, str]] = []
+        self._tags: set[tuple[Place, str, str]] = set()
 
     def add(self, place: Place, field: str, message: str) -> None:
         self.found.append((place, field, message))
@@ -94,6 +96,14 @@ class Problems:
         withdrawn = [found[:2] for found in self.found if found in excused]
         self.found = [found for found in self.found if found not in excused]
         return withdrawn
+
+    def add_tag(self, place: Place, tag: str) -> None:
+        self.add(place, "", f"the tag {tag} is not allowed; write a plain value")
+        self._tags.add(self.found[-1])
+
+    def excuse_tags(self, source: str) -> None:
+        """Withdraw the tags of a file whose own tool names classes with them."""
+        self.found = [found for found in self.found if found not in self._tags or found[0].source != source]
 
     def raise_any(self) -> None:
         if not self.found:

@@ -17,6 +17,7 @@ NO_EXPERTS = "there is no expert parallelism"
 KERNELS = "kernels are chosen by fused_passes; enable it with an empty list for all that apply"
 NO_MP = "there is one tensor-parallel rank"
 NO_PP = "there is one pipeline stage"
+WHOLE_BLOCKS = "whole blocks are recomputed; for less, name the attention layers in recompute.checkpoints"
 
 
 def degree(config: Conversion, key: str, field: str) -> int:
@@ -82,9 +83,19 @@ def is_float32(config: Conversion, level: str) -> bool:
     return True
 
 
+def grad_scaler(config: Conversion, key: str, scale: float, dynamic: bool) -> None:
+    """Loss scaling as a GradScaler of Paddle's or PyTorch's does it, whose defaults are not the amp section's."""
+    rules = {"incr_every_n_steps": 2000, "decr_every_n_nan_or_inf": 1, "decr_ratio": 0.5}
+    for name, value in {
+        "init_loss_scaling": scale,
+        **(rules if dynamic else {"use_dynamic_loss_scaling": False}),
+    }.items():
+        config.put(f"amp.{name}", value, key)
+
+
 def granularity(config: Conversion, key: str) -> None:
     if config.read(key, str, "full") not in ("full", ""):
-        config.say(key, "whole blocks are recomputed; for less, name the attention layers in recompute.checkpoints")
+        config.say(key, WHOLE_BLOCKS)
 
 
 def interleave(config: Conversion, key: str) -> None:

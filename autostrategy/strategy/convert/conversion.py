@@ -4,6 +4,7 @@ Keys are dotted paths in the foreign config; fields are dotted names in the stra
 """
 
 import difflib
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Annotated, Any
@@ -31,10 +32,19 @@ class Conversion:
         self.name = name
         self.result = Node({}, root.place)
         self._root = root
-        self._problems = problems
+        self.problems = problems
         self._read: set[str] = set()
         self._listed: set[str] = set()
         self._remarks: dict[str, dict[str, Place]] = {}  # what is said, and of which keys
+        self._included: list[Conversion] = []
+        self.preface: list[str] = []  # notes on the files themselves
+
+    def include(self, name: str, root: Node) -> "Conversion":
+        """The conversion of a config in the format `name` that this one refers to, into the same strategy."""
+        inner = Conversion(name, root, self.problems)
+        inner.result = self.result
+        self._included.append(inner)
+        return inner
 
     def node(self, key: str) -> Node | None:
         node, parts = self._root, key.split(".")
@@ -82,7 +92,7 @@ class Conversion:
         owner, name = _owner(field)
         if value is False and owner.model_fields[name].default is False:
             return
-        place, section = self._place(key), self.result
+        place, section = self.place(key), self.result
         for part in field.split(".")[:-1]:
             section = section.value.setdefault(part, Node({}, place))
         section.value[name] = value if isinstance(value, Node) else from_python(value, place)
@@ -143,7 +153,7 @@ class Conversion:
         self._listed.update(inside)
 
     def refuse(self, key: str, message: str) -> None:
-        self._refuse_once(self._place(key), key, message)
+        self._refuse_once(self.place(key), key, message)
 
     def finish(self, reason: str, closed: bool = False) -> None:
         """Account for every key that is left. A `closed` format has few enough keys to suspect any near one."""
@@ -152,18 +162,25 @@ class Conversion:
             for key, child in _children(node, block):
                 if self._has_known_keys(key) and not any(key in keys for keys in self._remarks.values()):
                     unknown.append((key, child))
+                    if child.value and not isinstance(child.value, dict) and key not in self._read:
+                        self._remarks.setdefault(f"not converted: {reason}", {})[key] = child.place
                 elif self._is_open(key) and not self._refused_as_typo(key, child, closed):
                     homes = self._homes(key.split(".")[-1])
                     why = f"{self.name} reads it only as {homes[0]}" if closed and len(homes) == 1 else reason
-                    self._remarks.setdefault(f"not converted: {why}", {})[key] = child.place
+                    # In a long list of the script's own keys, one that the user relies on would go unseen.
+                    suspects = {} if closed else _suspects(key, child)
+                    self._remarks.setdefault(_SUSPECT, {}).update(suspects)
+                    if key not in suspects:
+                        self._remarks.setdefault(f"not converted: {why}", {})[key] = child.place
 
     def notes(self) -> list[str]:
         """One line for each remark, at the first of its keys."""
         lines = []
         for text, keys in self._remarks.items():
-            ordered = sorted(keys, key=lambda key: _order(keys[key]))
-            lines.append((keys[ordered[0]], _abridged(ordered), text))
-        return [located(*line) for line in sorted(lines, key=lambda line: _order(line[0]))]
+            if ordered := sorted(keys, key=lambda key: _order(keys[key])):
+                lines.append((keys[ordered[0]], _abridged(ordered), text))
+        own = [located(*line) for line in sorted(lines, key=lambda line: _order(line[0]))]
+        return self.preface + own + [note for inner in self._included for note in inner.notes()]
 
     def _value(self, key: str, kind: ValueType) -> Any:
         self._read.add(key)
@@ -210,17 +227,32 @@ class Conversion:
             self._refuse_once(node.place, key, f'unknown {self.name} key; did you mean "{near[0]}"?')
         return bool(near)
 
-    def _place(self, key: str) -> Place:
+    def place(self, key: str) -> Place:
         while key and not self.node(key):
             key = key.rpartition(".")[0]
         return (self.node(key) or self._root).place
 
     def _refuse_once(self, place: Place, key: str, message: str) -> None:
-        if all(found[:2] != (place, key) for found in self._problems.found):
-            self._problems.add(place, key, message)
+        if all(found[:2] != (place, key) for found in self.problems.found):
+            self.problems.add(place, key, message)
 
 
 _AUTO = '"auto" takes our default, which for a switch is off'
+_SUSPECT = "not converted, but may bear on precision, memory or parallelism; set what you need in a strategy file"
+_STRATEGY_WORDS = re.compile(
+    r"(?<![a-z])(amp|fp16|bf16|fp8|fsdp|zero_(stage|optimization)|qat|(dp|mp|pp|tp)_(degree|size))(?![a-z])|mix(ed)?_precision"
+    r"|recompute|checkpointing|shard|offload|parallel|accumulat|deepspeed|sync_?(bn|batch)|quantiz|quant_"
+)
+
+
+def _suspects(key: str, node: Node) -> dict[str, Place]:
+    """The keys from `key` down that are switched on and whose names sound like a strategy's."""
+    idle = (1, -1) if key.endswith(("_degree", "_size")) else ("no", "off", "none")
+    if node.value in (None, False, "", [], {}, *idle):
+        return {}
+    if _STRATEGY_WORDS.search(key.rpartition(".")[2].lower()):
+        return {key: node.place}
+    return {found: place for inner in _children(node, key) for found, place in _suspects(*inner).items()}
 
 
 def _join(block: str, key: str) -> str:

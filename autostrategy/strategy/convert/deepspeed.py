@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from autostrategy.strategy.compression import CompressionTrainingConfig
-from autostrategy.strategy.convert import common, deepspeed_script, script, zero
+from autostrategy.strategy.convert import code, common, deepspeed_script, zero
 from autostrategy.strategy.convert.conversion import Amount, Conversion, Count, Degree, is_auto
 from autostrategy.strategy.execution import DType
 from autostrategy.strategy.memory import ActivationCheckpointingConfig
@@ -69,7 +69,7 @@ def convert(config: Conversion) -> None:
     config.skip_rest("tensor_parallel", "weights are split by reading the graph, or as auto.shard_tensor says")
     common.degree(config, "pipeline.stages", "mesh.pp")
     convert_shared(config)
-    deepspeed_script.optimizer(config, scheduled=bool(script.given(config, "scheduler")))
+    deepspeed_script.optimizer(config, bool(code.given(config, "scheduler")), deepspeed_script.clipping(config))
     config.finish("not a key of DeepSpeed's that is known here", closed=True)
 
 
@@ -88,7 +88,7 @@ def convert_shared(config: Conversion, steps_key: str = _STEPS) -> None:
     config.copy({"seed": "seed"})
     if config.read("gradient_allreduce_op", Literal["mean", "sum"]) == "sum":
         config.put("gradient_scale", False, "gradient_allreduce_op")
-    deepspeed_script.schedule_and_clipping(config)
+    deepspeed_script.schedule(config)
     config.skip(_UNMAPPED)
 
 
@@ -181,7 +181,7 @@ def _checkpointing(config: Conversion) -> None:
         return
     names = {name: name for name in section.model_fields} | section._spellings
     count = f"{block}.number_checkpoints"
-    if script.given(config, count) in (0, -1):  # false too
+    if code.given(config, count) in (0, -1):  # false too
         config.say(count, "not converted: each repeated block is a segment")
         del names["number_checkpoints"]
     config.copy(names, block, block)

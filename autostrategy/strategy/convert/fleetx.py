@@ -1,8 +1,11 @@
-"""PaddleFleetX's YAML, also as PaddleNLP's GPT-3 recipes write it."""
+"""PaddleFleetX's YAML, also as PaddleNLP's GPT-3 recipes write it.
+
+The first files had everything under `PreTraining`, so its keys are at the top level here.
+"""
 
 import unicodedata
 
-from autostrategy.strategy.convert import common, script
+from autostrategy.strategy.convert import code, common, fleetx_script
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree
 
 _SHARDING = "Distributed.sharding"
@@ -30,16 +33,15 @@ _TUNING = _same("profile_start_step profile_end_step run_after_tuning debug")
 _FUSIONS = {
     "FusedPasses.fused_linear": "fuse_gemm_epilogue",
     "Model.fused_linear": "fuse_gemm_epilogue",
+    "fused_linear": "fuse_gemm_epilogue",
     "FusedPasses.fused_adamw": "fuse_adamw",
 }
-_SETTINGS = ("beta1", "beta2", "epsilon", "momentum", "weight_decay")
-_LR_STYLES = {"CosineAnnealingWithWarmupDecay": "cosine", "LinearDecayWithWarmup": "linear"}
 _UNMAPPED = {
     f"{_SHARDING}.param_comm_stream_num {_SHARDING}.grad_comm_stream_num": (
         "each kind of traffic has one background thread"
     ),
     f"{_SHARDING}.enable_hierarchical_comm": "set sharding.degree to the ranks of one host to keep gathers within it",
-    "Distributed.fuse_sequence_parallel_allreduce Optimizer.tensor_fusion Fused": common.ALWAYS_FLAT,
+    "Distributed.fuse_sequence_parallel_allreduce Optimizer.tensor_fusion tensor_fusion Fused": common.ALWAYS_FLAT,
     "Distributed.sep_degree Distributed.cp_degree": common.NO_SEQUENCE_AXIS,
     "Distributed.ep_degree": common.NO_EXPERTS,
     "Model.use_flash_attn Model.fused_softmax_with_triangular": common.KERNELS,
@@ -49,7 +51,7 @@ _UNMAPPED = {
 
 
 def convert(config: Conversion) -> None:
-    config.copy({"Global.seed": "seed"})
+    config.copy({config.first("Global.seed", "seed"): "seed"})
     split = common.degree(config, "Distributed.mp_degree", "mesh.mp") > 1
     common.copy_if(config, split, {"Model.sequence_parallel": "mesh.sp"}, common.NO_MP)
     _pipeline(config)
@@ -57,8 +59,12 @@ def convert(config: Conversion) -> None:
     _precision(config)
     _recompute(config)
     common.fusions(config, _FUSIONS)
-    for block in ("Quantization", "Compress.Quantization"):
-        if config.switched_on(block, "enable"):
+    for block, switch in {
+        "Quantization": "enable",
+        "Compress.Quantization": "enable",
+        "quantization": "use_qat",
+    }.items():
+        if config.switched_on(block, switch):
             config.put("qat.enable", True, block)
             config.copy(_QAT, block, "qat")
             if kind := config.read(f"{block}.weight_quantize_type", str):
@@ -70,7 +76,7 @@ def convert(config: Conversion) -> None:
         tuned = {"Tuning.tuning_recompute": "recompute.enable_tuning"}
         common.copy_if(config, config.got("recompute.enable"), tuned, "use_recompute is off")
     config.skip(_UNMAPPED)
-    _script(config)
+    fleetx_script.convert(config)
     config.skip_rest("Distributed", "the mesh and pipeline sections have no such setting")
     config.finish(common.IN_SCRIPT)
 
@@ -105,9 +111,9 @@ def _data_parallel(config: Conversion, sharding: int) -> int | None:
     if dp < 1:
         return None
     # The auto-parallel recipes shard within dp_degree; the others have sharding as an axis beside it.
-    module = script.given(config, "Model.module")
+    module, first_files = code.given(config, "Model.module"), config.peek("batch_size")
     if sharding > 1 and (
-        dp % sharding or (module and "auto" not in unicodedata.normalize("NFKC", str(module)).lower())
+        dp % sharding or first_files or (module and "auto" not in unicodedata.normalize("NFKC", str(module)).lower())
     ):
         config.say(key, f"mesh.dp is dp_degree x sharding_degree, {dp} x {sharding}")
         dp *= sharding
@@ -117,7 +123,8 @@ def _data_parallel(config: Conversion, sharding: int) -> int | None:
 
 def _batch(config: Conversion, dp: int | None) -> None:
     names = [f"{kind}_batch_size" for kind in ("global", "local", "micro")]
-    keys = total_key, _, micro_key = [config.first(f"Global.{name}", f"Data.batch_size.{name}") for name in names]
+    blocks = ("Global", "Data.batch_size", "batch_size")
+    keys = total_key, _, micro_key = [config.first(*(f"{block}.{name}" for block in blocks)) for name in names]
     total, local, micro = (config.read(key, Count) for key in keys)
     steps_key = config.first("Engine.accumulate_steps", "Global.accumulate_steps")
     stated = config.read(steps_key, Count)
@@ -143,10 +150,10 @@ def _batch(config: Conversion, dp: int | None) -> None:
 
 
 def _precision(config: Conversion) -> None:
-    block = config.first("Engine.mix_precision", "Global.mix_precision")
+    block = config.first("Engine.mix_precision", "Global.mix_precision", "mix_precision")
     switch = config.first(f"{block}.enable", f"{block}.use_pure_fp16")
     # Files from before `enable` turn mixed precision on by naming a level.
-    by_level = not config.node(switch) and bool(script.given(config, f"{block}.level"))
+    by_level = not config.node(switch) and bool(code.given(config, f"{block}.level"))
     if not config.read(switch, bool, by_level) or common.is_float32(config, f"{block}.level"):
         config.switched_off(block, switch)
         return
@@ -158,33 +165,11 @@ def _precision(config: Conversion) -> None:
 
 
 def _recompute(config: Conversion) -> None:
-    switch = config.first("Model.use_recompute", "Engine.use_recompute")
+    switch = config.first("Model.use_recompute", "Engine.use_recompute", "use_recompute")
     on = config.read(switch, bool, False)
     config.put("recompute.enable", on, switch)
     common.copy_if(config, on, _RECOMPUTE, "use_recompute is off", "Model")
     if on:
-        common.granularity(config, "Model.recompute_granularity")
+        common.granularity(config, config.first("Model.recompute_granularity", "recompute_granularity"))
         common.refined_ops(config, "Model.refined_ops_patterns")
     config.skip({"recompute_granularity refined_ops_patterns": "use_recompute is off"}, "Model")
-
-
-def _script(config: Conversion) -> None:
-    def given(key: str, default: object = None) -> object:
-        return script.given(config, f"Optimizer.{key}", default)
-
-    node = config.node("Optimizer.lr")
-    rate = given("lr", "lr")
-    if node and isinstance(node.value, dict):
-        rate, total = "scheduler", given("lr.decay_steps", given("lr.total_steps", "total_steps"))
-        warmup = given("lr.warmup_steps", script.share_of(total, given("lr.warmup_rate", given("lr.warmup", 0))))
-        style = _LR_STYLES.get(str(given("lr.name")), str(given("lr.decay_type", "" if given("lr.name") else "cosine")))
-        peak = given("lr.max_lr", given("lr.learning_rate", "lr"))
-        script.schedule(
-            config, "Optimizer.lr", script.warm_then_decay(style, peak, given("lr.min_lr", 0.0), warmup, total)
-        )
-    clip = given("grad_clip")
-    if norm := given("grad_clip.clip_norm") if isinstance(clip, dict) else clip:
-        by_tensor = given("grad_clip.name") == "ClipGradByNorm"
-        script.clip_with(config, "Optimizer.grad_clip", f"ClipGradBy{'' if by_tensor else 'Global'}Norm({norm})")
-    settings = {name: given(name, given(f"adam_{name}")) for name in _SETTINGS}
-    script.optimizer(config, "Optimizer", str(given("name", "AdamW")).removeprefix("Fused"), rate, settings)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from autostrategy.strategy.convert import common, deepspeed, deepspeed_script, script, zero
+from autostrategy.strategy.convert import code, common, deepspeed, deepspeed_script, schedules, script, zero
 from autostrategy.strategy.convert.conversion import Conversion, Count
 
 _CHECKPOINTING = {
@@ -24,7 +24,6 @@ _UNMAPPED = {
     "zero_reduce_scatter zero_contiguous_gradients zero_reduce_bucket_size zero_allgather_bucket_size": (
         "write it in zero_optimization, without zero_"
     ),
-    "deepspeed_extra_args": "move its keys to the top level, where they are read",
     "deepspeed_activation_checkpointing": "checkpoint_activations alone turns recompute on",
 }
 
@@ -39,18 +38,18 @@ def convert(config: Conversion) -> None:
         zero.shard(config, stage, "zero_stage")
     deepspeed.convert_shared(config, config.first("gradient_accumulation_steps", "gas"))
     scheduled = bool(config.node("lr_decay_style"))
-    deepspeed_script.optimizer(config, scheduled, decay_key="weight_decay")
+    clips = deepspeed_script.clipping(config), script.clipping(config, "clip_grad")
+    deepspeed_script.optimizer(config, scheduled, clips[0] or clips[1], decay_key="weight_decay")
     if scheduled:
-        total = script.given(config, "lr_decay_iters", script.given(config, "train_iters", "total_steps"))
-        code = script.warm_then_decay(
-            str(script.given(config, "lr_decay_style")),
-            script.given(config, "optimizer.params.lr", "lr"),
-            script.given(config, "min_lr", 0.0),
-            script.share_of(total, script.given(config, "warmup", 0.01)),
+        total = code.count(config, "lr_decay_iters", code.count(config, "train_iters", "total_steps"))
+        scheduler = schedules.warm_then_decay(
+            str(code.given(config, "lr_decay_style")),
+            code.real(config, "optimizer.params.lr", "lr", "lr"),
+            code.real(config, "min_lr", 0.0),
+            code.times(code.real(config, "warmup", 0.01), total),
             total,
         )
-        script.schedule(config, _SCHEDULE, code)
-    script.clipping(config, "clip_grad")
+        script.schedule(config, _SCHEDULE, scheduler)
     config.skip(_UNMAPPED)
     config.skip_rest("zero_optimization", "the sharding and offload sections have no such setting")
     config.finish(common.IN_SCRIPT)
@@ -62,7 +61,7 @@ def _recompute(config: Conversion, split: bool) -> None:
     off = "checkpoint_activations is off"
     common.copy_if(config, on, _CHECKPOINTING, off)
     common.copy_if(config, on and split, _PARTITION, common.NO_MP if on else off)
-    each, layers = config.read("checkpoint_num_layers", Count, 1), script.given(config, "num_layers")
+    each, layers = config.read("checkpoint_num_layers", Count, 1), code.given(config, "num_layers")
     if on and each > 1 and isinstance(layers, int):
         config.put("activation_checkpointing.number_checkpoints", -(-layers // each), "checkpoint_num_layers")
     elif each > 1:
@@ -76,7 +75,7 @@ def _precision(config: Conversion) -> None:
         deepspeed.half_precision(config, "fp16" if dtype == "float16" else "bf16", dtype)
         config.put("amp.enable", True, "precision")
     elif blocks and config.read("precision", str):
-        theirs = "bfloat16" if blocks[0] == "bf16" else script.given(config, "fp16.type", "float16")
+        theirs = "bfloat16" if blocks[0] == "bf16" else code.given(config, "fp16.type", "float16")
         if _DTYPES.get(str(theirs), theirs) != dtype:
             config.refuse("precision", f"contradicts {blocks[0]}.enabled; keep only one of them")
     if dtype or blocks:

@@ -1,6 +1,8 @@
-"""The JSON of arguments that PaddleNLP's Trainer takes."""
+"""The arguments of the Trainer in PaddleNLP, PaddleFormers and ERNIEKit."""
 
-from autostrategy.strategy.convert import common, script
+from typing import Literal
+
+from autostrategy.strategy.convert import code, common, paddlenlp_script
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree
 from autostrategy.strategy.tree import nearest
 
@@ -57,6 +59,15 @@ _FLAGS = {
         },
     ),
 }
+# PaddleFormers has a switch of its own for each flag, named without "enable_". These have other names.
+_SWITCHES = {
+    "sd_sharding_comm_overlap": "enable_overlap",
+    "sd_shardingv1_comm_overlap": "enable_overlap",
+    "tp_async_allreduce": "enable_mp_async_allreduce",
+}
+_ComputeType = Literal["bf16", "fp16", "float32", "fp8", "wint8", "wint4", "wint4/8", "nf4"]
+# Keys that only the commands of ERNIEKit and PaddleFormers read. Their compute_type is bf16 unless it is set.
+_COMMAND_KEYS = ("compute_type", "train_dataset_type", "fine_tuning")
 _UNMAPPED = {
     "data_parallel_config sequence_parallel_config": "gradients are always reduced once per update, already weighted",
     "fuse_sequence_parallel_allreduce fuse_allreduce_split_to_reducescatter": "mesh.sp does this by itself",
@@ -70,15 +81,15 @@ _UNMAPPED = {
     "enable_auto_parallel to_static use_intermediate_api hybrid_parallel_topo_order": (
         "the model is always compiled, and the ranks have one order"
     ),
-    "virtual_pipeline_seg_method": "it names a class; stages are cut between repeated blocks, or as "
+    "virtual_pipeline_seg_method pp_seg_method": "it names a class; stages are cut between repeated blocks, or as "
     "pipeline.vpp_seg_method says",
-    "recompute_use_reentrant pp_recompute_interval refined_recompute": "see the recompute section for what is kept",
+    "recompute_use_reentrant pp_recompute_interval refined_recompute recompute_modules": (
+        "see the recompute section for what is kept"
+    ),
     "unified_checkpoint unified_checkpoint_config save_sharded_model load_sharded_model "
     "auto_parallel_resume_form_hybrid_parallel": common.ANY_LAYOUT,
     "release_grads flatten_param_grads": common.ALWAYS_FLAT,
 }
-_OPTIMIZER = {"beta1": "adam_beta1", "beta2": "adam_beta2", "epsilon": "adam_epsilon"}
-_SCHEDULE = "lr_scheduler_type learning_rate min_learning_rate warmup_steps warmup_ratio decay_steps"
 
 
 def convert(config: Conversion) -> None:
@@ -87,16 +98,14 @@ def convert(config: Conversion) -> None:
     common.copy_if(config, split, {"sequence_parallel": "mesh.sp"}, common.NO_MP)
     _pipeline(config)
     dp = _data_parallel(config, _sharding(config))
-    steps = config.read("gradient_accumulation_steps", Count, 1)
-    common.accumulate(config, steps, "gradient_accumulation_steps")
-    arithmetic = common.per_rank_batch(config.read("per_device_train_batch_size", Count), steps, dp)
-    common.say_batch(config, "per_device_train_batch_size gradient_accumulation_steps", arithmetic)
+    _batch(config, dp)
     for key in _FLAGS:
         _flags(config, key)
+        _switches(config, key)
     _precision(config)
     _recompute(config)
     common.fusions(config, _FUSIONS)
-    _script(config)
+    paddlenlp_script.convert(config)
     config.skip(_UNMAPPED)
     config.finish(common.IN_SCRIPT)
 
@@ -154,6 +163,36 @@ def _data_parallel(config: Conversion, sharding: int | None) -> int | None:
     return dp * sharding
 
 
+def _batch(config: Conversion, dp: int | None) -> None:
+    steps_key, total_key = "gradient_accumulation_steps", "global_batch_size"
+    # ERNIEKit overwrites the Trainer's key with its own.
+    micro_key = config.first(*["batch_size"] * _is_command(config), "per_device_train_batch_size")
+    micro, steps = config.read(micro_key, Count), config.read(steps_key, Count)
+    total = max(config.read(total_key, Degree, 0), 0)
+    if total and micro and not steps and total % micro == 0:
+        arithmetic = common.accumulate_by_size(config, total, micro, micro_key)
+    else:
+        common.accumulate(config, steps or 1, steps_key)
+        arithmetic = common.per_rank_batch(micro, steps or 1, dp)
+        if total:
+            config.say(total_key, f"not converted: the batch is the script's; pass batch_size={total} to keep it")
+    common.say_batch(config, f"{micro_key} {steps_key}", arithmetic)
+
+
+def _is_command(config: Conversion) -> bool:
+    return any(map(config.peek, _COMMAND_KEYS))
+
+
+def _switches(config: Conversion, key: str) -> None:
+    needs, otherwise, fields = _FLAGS[key]
+    for switch, flag in ({flag.removeprefix("enable_"): flag for flag in fields} | _SWITCHES).items():
+        if flag in fields and config.read(switch, bool):
+            if config.got(needs):
+                config.put(fields[flag], True, switch)
+            else:
+                config.say(switch, f"not converted: {otherwise}")
+
+
 def _flags(config: Conversion, key: str) -> None:
     needs, otherwise, fields = _FLAGS[key]
     flags = _words(config, key)
@@ -170,22 +209,40 @@ def _flags(config: Conversion, key: str) -> None:
 
 
 def _precision(config: Conversion) -> None:
+    dtype, key = _dtype(config)
+    if dtype and common.is_float32(config, "fp16_opt_level"):
+        dtype = None
+    if dtype:
+        config.put("amp.enable", True, key)
+        config.put("amp.dtype", dtype, key)
+    common.copy_if(config, bool(dtype), _AMP, "mixed precision is off")
+    common.copy_if(config, dtype == "float16", {"scale_loss": "amp.init_loss_scaling"}, "only fp16 scales the loss")
+
+
+def _dtype(config: Conversion) -> tuple[str | None, str]:
+    """The low-precision type, if there is one, and the key that says so."""
     fp16, bf16 = config.read("fp16", bool), config.read("bf16", bool)
+    if kind := config.read("compute_type", _ComputeType):
+        if (fp16 and kind != "fp16") or (bf16 and kind in ("fp16", "float32")):
+            config.say("fp16 bf16", "not converted: compute_type replaces it")
+        if kind not in ("bf16", "fp16", "float32"):
+            config.say("compute_type", f"amp is in bfloat16, as with {kind}, but the weights are not stored quantised")
+        return {"fp16": "float16", "float32": None}.get(kind, "bfloat16"), "compute_type"
     if fp16 and bf16:
         config.refuse("bf16", "fp16 is set too; set only one of them")
-    if (fp16 or bf16) and common.is_float32(config, "fp16_opt_level"):
-        fp16 = bf16 = False
-    if fp16 or bf16:
-        config.put("amp.enable", True, "fp16" if fp16 else "bf16")
-        config.put("amp.dtype", "float16" if fp16 else "bfloat16", "fp16" if fp16 else "bf16")
-    common.copy_if(config, fp16 or bf16, _AMP, "fp16 and bf16 are off")
-    common.copy_if(config, fp16, {"scale_loss": "amp.init_loss_scaling"}, "only fp16 scales the loss")
+    if fp16 is None and bf16 is None and _is_command(config):
+        key = next(filter(config.peek, _COMMAND_KEYS))
+        config.say(key, "amp is in bfloat16, as ERNIEKit's compute_type is bf16 unless it is set")
+        return "bfloat16", key
+    return ("float16", "fp16") if fp16 else ("bfloat16" if bf16 else None, "bf16")
 
 
 def _recompute(config: Conversion) -> None:
-    switch = config.first("recompute", "gradient_checkpointing")
+    switches = ["recompute", "gradient_checkpointing", "use_recompute"]
+    switches += [f"{block}.use_recompute" for block in ("model_config", "ernie_model_config")]
+    switch = config.first(*sorted(switches, key=lambda key: not code.flag(config, key)))  # any one turns it on
     # PaddleFormers has no switch, and names a method instead.
-    on = config.read(switch, bool, bool(script.given(config, "recompute_method")))
+    on = config.read(switch, bool, any(code.given(config, f"recompute_{name}") for name in ("method", "modules")))
     config.put("recompute.enable", on, switch)
     config.skip({"recompute_method recompute_num_layers": "each repeated block is a segment"})
     common.copy_if(config, on, {"no_recompute_layers": "recompute.no_recompute_segments"}, "recompute is off")
@@ -193,21 +250,3 @@ def _recompute(config: Conversion) -> None:
         common.granularity(config, "recompute_granularity")
         common.refined_ops(config, "refined_ops_patterns")
     config.skip({"recompute_granularity refined_ops_patterns": "recompute is off"})
-
-
-def _script(config: Conversion) -> None:
-    def given(key: str, default: object = None) -> object:
-        return script.given(config, key, default)
-
-    steps = given("decay_steps") or given("max_steps", -1)
-    total = "total_steps" if steps == -1 else steps
-    warmup = given("warmup_steps") or script.share_of(total, given("warmup_ratio", 0))
-    style, peak = str(given("lr_scheduler_type", "linear")), given("learning_rate", 5e-5)
-    script.schedule(
-        config, _SCHEDULE, script.warm_then_decay(style, peak, given("min_learning_rate", 0.0), warmup, total)
-    )
-    settings = {name: given(key) for name, key in _OPTIMIZER.items()} | {"weight_decay": given("weight_decay", 0.0)}
-    rate = "scheduler" if any(map(config.node, _SCHEDULE.split())) else peak
-    keys = " ".join(["optim learning_rate weight_decay", *_OPTIMIZER.values()])
-    script.optimizer(config, keys, str(given("optim", "adamw")), rate, settings)
-    script.clipping(config, "max_grad_norm")

@@ -1,85 +1,108 @@
 """Optimizers, schedules and clipping belong to the script. These notes give the Paddle code for them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from autostrategy.strategy.convert import code, schedules
+from autostrategy.strategy.convert.code import Number
 from autostrategy.strategy.convert.conversion import Conversion, is_auto
-from autostrategy.strategy.parsing import scalar
 
-_LR = "paddle.optimizer.lr"
-_ADAM = {"beta1": "beta1", "beta2": "beta2", "epsilon": "epsilon", "weight_decay": "weight_decay"}
-# For each Paddle class, the names of the arguments that it has for our settings.
+_ADAM = "beta1 beta2 epsilon weight_decay"
+# The arguments that each Paddle class has for a config's settings. All take grad_clip too.
 _ARGUMENTS = {
-    "Adam": _ADAM,
-    "AdamW": _ADAM,
+    "Adam": f"{_ADAM} lazy_mode",
+    "AdamW": f"{_ADAM} lazy_mode apply_decay_param_fun",
     "Adamax": _ADAM,
-    "Lamb": _ADAM | {"weight_decay": "lamb_weight_decay"},
-    "SGD": {"weight_decay": "weight_decay"},
-    "Momentum": {"momentum": "momentum", "nesterov": "use_nesterov", "weight_decay": "weight_decay"},
-    "Adagrad": {"epsilon": "epsilon", "weight_decay": "weight_decay"},
-    "RMSProp": {"alpha": "rho", "epsilon": "epsilon", "momentum": "momentum", "weight_decay": "weight_decay"},
+    "Lamb": _ADAM,
+    "SGD": "weight_decay",
+    "Momentum": "momentum use_nesterov weight_decay",
+    "Adagrad": "epsilon weight_decay",
+    "Adadelta": "rho epsilon weight_decay",
+    "RMSProp": "rho epsilon momentum centered weight_decay",
 }
+_FRACTIONS, _AMOUNTS = ("beta1", "beta2", "rho"), ("epsilon", "momentum", "weight_decay")
+_SWITCHES = ("use_nesterov", "lazy_mode", "centered")
+PADDLE_SETTINGS = (*_FRACTIONS, *_AMOUNTS, *_SWITCHES)
 
 
-def given(config: Conversion, key: str, default: Any = None, auto: Any = None) -> Any:
-    """A value to show in code, unchecked as it is not applied; `auto` stands in for "auto"."""
-    node = config.peek(key)
-    if node is None or node.value is None:
-        return default
-    if is_auto(node):
-        return default if auto is None else auto
-    return scalar(node.value.strip()) if isinstance(node.value, str) else node.plain()
+def settings(config: Conversion, block: str) -> dict[str, Any]:
+    """The settings in `block` that have Paddle's own names."""
+    found = {name: code.real(config, f"{block}.{name}", below=1) for name in _FRACTIONS}
+    found |= {name: code.real(config, f"{block}.{name}") for name in _AMOUNTS}
+    return found | {name: code.flag(config, f"{block}.{name}") or None for name in _SWITCHES}
 
 
-def optimizer(config: Conversion, keys: str, kind: str, rate: Any, settings: Mapping[str, Any], but: str = "") -> None:
-    """`rate` is a number or a variable's name, and `but` says where Paddle's class differs."""
+def others(config: Conversion, block: str, understood: Iterable[str]) -> list[str]:
+    """The keys in `block` that are not `understood` and have a value."""
+    node = config.peek(block)
+    entries = node.value if node and isinstance(node.value, dict) else {}
+    return [name for name, child in entries.items() if name not in understood and child.value not in (None, False)]
+
+
+def regularizer(kind: str, norm: Any, factor: Number) -> Number | None:
+    """The `weight_decay` of the optimizer `kind` for an L1 or L2 penalty, if it can take one."""
+    norm = str(norm).removesuffix("Decay")
+    if kind.lower() in ("adamw", "lamb"):  # these take only a number
+        return factor if norm == "L2" else None
+    return f"paddle.regularizer.{norm}Decay({factor})" if norm in ("L1", "L2") else None
+
+
+def decay_except(words: Iterable[str], vectors: bool = False, within: str = "name") -> str | None:
+    """AdamW's `apply_decay_param_fun` that spares `vectors` and the weights whose names hold one of `words`."""
+    tests = [f"{word!r} not in {within}" for word in words] + ["p.ndim != 1"] * vectors
+    chosen = f"{{p.name for name, p in model.named_parameters() if {' and '.join(tests)}}}"
+    return f"{chosen}.__contains__" if tests else None
+
+
+def optimizer(
+    config: Conversion,
+    keys: str,
+    kind: str,
+    rate: Number,
+    values: Mapping[str, Any],
+    left_out: Iterable[str] = (),
+    but: str = "",
+) -> None:
+    """`values` are by argument, `left_out` names the settings not among them, and `but` says what else differs."""
     lead = "not applied, as the script's optimizer is the one that trains"
     name = next((name for name in _ARGUMENTS if name.lower() == kind.lower()), None)
     if name is None:
         config.say(keys, f"{lead}; Paddle has no {kind}, so choose a class from paddle.optimizer")
         return
-    named = [f"{to}={settings[key]}" for key, to in _ARGUMENTS[name].items() if settings.get(key) is not None]
+    taken = [*_ARGUMENTS[name].split(), "grad_clip"]
+    named = [f"{key}={values[key]}" for key in taken if values.get(key) is not None]
+    if name == "Lamb":
+        named = [f"lamb_{item}" if item.startswith("weight_decay") else item for item in named]
+    if missing := [*left_out, *(key for key, value in values.items() if value and key not in taken)]:
+        but = ", and ".join(filter(None, [but, f"the line leaves out {', '.join(missing)}"]))
     arguments = ", ".join([f"learning_rate={rate}", *named, "parameters=model.parameters()"])
-    config.say(keys, f"{lead}{but and f' ({but})'}; write: optimizer = paddle.optimizer.{name}({arguments})")
+    _write(config, keys, f"{lead}{but and f' ({but})'}", f"optimizer = paddle.optimizer.{name}({arguments})")
 
 
-def schedule(config: Conversion, keys: str, code: str | None) -> None:
+def schedule(config: Conversion, keys: str, scheduler: str | None) -> None:
     lead = "not applied, as the learning rate is the script's"
-    advice = f"write: scheduler = {code}" if code else f"build the schedule from {_LR}, whose LambdaDecay takes any"
-    config.say(keys, f"{lead}; {advice}")
+    if scheduler:
+        _write(config, keys, lead, f"scheduler = {scheduler}")
+    else:
+        config.say(keys, f"{lead}; build the schedule from {schedules.LR}, whose LambdaDecay takes any")
 
 
-def formula(rate: str) -> str:
-    """The schedule whose rate is this expression in `step`."""
-    return f"{_LR}.LambdaDecay(1.0, lambda step: {rate})"
+def clipping(config: Conversion, key: str, default: float = 0) -> str | None:
+    """The code that clips by the global norm at `key`, which is a number or else refused."""
+    if code.given(config, key) is False:
+        return None
+    norm: Any = "max_norm" if is_auto(config.node(key)) else config.read(key, float, default)
+    return clip(config, key, "GlobalNorm", norm) if norm == "max_norm" or norm > 0 else None
 
 
-def warm_then_decay(style: str, peak: Any, floor: Any, warmup: Any, total: Any) -> str | None:
-    """A linear warm-up from zero, then a decay that ends at step `total`."""
-    span = total - warmup if isinstance(total, int) and isinstance(warmup, int) else f"{total} - {warmup}"
-    decay = {
-        "cosine": f"{_LR}.CosineAnnealingDecay({peak}, {span}, eta_min={floor})",
-        "linear": f"{_LR}.PolynomialDecay({peak}, {span}, end_lr={floor})",
-        "constant": f"{peak}",
-        "constant_with_warmup": f"{peak}",
-    }.get(style.lower())
-    return f"{_LR}.LinearWarmup({decay}, {warmup}, 0.0, {peak})" if decay and warmup else decay
+def clip(config: Conversion, key: str, by: str, limit: Number | None) -> str | None:
+    """The code of Paddle's ClipGradBy`by`, which is also noted at `key`; None without a `limit`."""
+    if not limit:
+        return None
+    call = f"paddle.nn.ClipGradBy{by}({limit})"
+    config.say(key, f"not applied, as clipping is the optimizer's; {code.preparation(call)}pass it: grad_clip={call}")
+    return call
 
 
-def share_of(total: Any, ratio: Any) -> Any:
-    """`ratio` of `total` steps, as a number if both are."""
-    if isinstance(total, int | float) and isinstance(ratio, int | float) and abs(total * ratio) < 1e18:
-        return round(total * ratio)
-    return ratio and f"round({ratio} * {total})"
-
-
-def clipping(config: Conversion, key: str) -> None:
-    if given(config, key) is False:
-        return
-    norm: Any = "max_norm" if is_auto(config.node(key)) else config.read(key, float, 0)
-    if norm == "max_norm" or norm > 0:  # anything else switches clipping off
-        clip_with(config, key, f"ClipGradByGlobalNorm({norm})")
-
-
-def clip_with(config: Conversion, key: str, call: str) -> None:
-    config.say(key, f"not applied, as clipping is the optimizer's; pass it: grad_clip=paddle.nn.{call}")
+def _write(config: Conversion, keys: str, lead: str, line: str) -> None:
+    config.say(keys, f"{lead}; {code.preparation(line)}write: {line}")
