@@ -2,6 +2,7 @@ import math
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -9,6 +10,7 @@ import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from autostrategy import cache_lock
 from autostrategy.kernels import activations, attention, blas, linear, loss, norms, threads, update
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the references' inf and NaN
@@ -410,7 +412,7 @@ def compiles_in_a_new_process(cache):
     code = "import sys, numpy as n, autostrategy.kernels.update as u; x = n.ones(1, 'f'); u.add_into(x, x); "
     code += "print(x, 'numba' in sys.modules)"
     env = {**os.environ, "NUMBA_CACHE_DIR": str(cache)}
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
+    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True, timeout=90)
     assert done.stdout.startswith("[2.] ")
     assert not done.stderr
     return done.stdout.endswith("True\n")
@@ -422,6 +424,37 @@ def test_a_second_process_runs_without_numba_unless_the_cache_is_damaged(tmp_pat
     (stored,) = tmp_path.glob("*/*")
     stored.write_bytes(stored.read_bytes()[:-100])
     assert compiles_in_a_new_process(tmp_path)
+
+
+def test_a_process_that_is_stopped_while_it_compiles_blocks_no_other(tmp_path):
+    # numba is imported only to compile, so this process stops with the lock in its hands.
+    code = "import os, signal, sys, numpy as n, autostrategy.kernels.update as u; x = n.ones(1, 'f'); "
+    code += (
+        "sys.addaudithook(lambda e, a: e == 'import' and a[0] == 'numba' and os.kill(os.getpid(), signal.SIGSTOP)); "
+    )
+    code += "u.add_into(x, x)"
+    with subprocess.Popen([sys.executable, "-c", code], env={**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}) as holder:
+        try:
+            assert os.WIFSTOPPED(os.waitpid(holder.pid, os.WUNTRACED)[1])
+            assert compiles_in_a_new_process(tmp_path)
+            assert not compiles_in_a_new_process(tmp_path)
+        finally:
+            holder.kill()
+
+
+def test_a_holder_that_still_runs_is_waited_for_up_to_the_timeout(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache_lock, "_HEARTBEAT_SECONDS", 0.02)
+    monkeypatch.setattr(cache_lock, "_PATIENCE_SECONDS", 1)
+
+    def enter(timeout):
+        with cache_lock.cache_lock([tmp_path / "lock"], timeout):
+            return True
+
+    with ThreadPoolExecutor(2) as pool:
+        with cache_lock.cache_lock([tmp_path / "lock"], 60):
+            patient, hasty = pool.submit(enter, 60), pool.submit(enter, 2)
+            assert hasty.result(30) and not patient.done()
+        assert patient.result(30)
 
 
 def test_kernels_run_with_nowhere_to_cache(tmp_path):

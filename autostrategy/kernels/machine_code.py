@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import functools
 import hashlib
 import os
@@ -16,11 +15,14 @@ from typing import Any
 import llvmlite
 from llvmlite import binding
 
+from autostrategy.cache_lock import cache_lock
+
 ENTRY = "kernel"
 
 # The modules whose code is compiled into other modules' kernels.
 _SHARED = ("jit", "numba_compiler", "machine_code", "vector", "elementary", "tiles", "softmax")
 _HERE = Path(__file__).parent
+_LONGEST_COMPILE_SECONDS = 60
 
 _linking = threading.Lock()
 _engines: dict[Callable[..., Any], Any] = {}  # each owns its kernel's code
@@ -72,10 +74,8 @@ def _cached(function: Callable[..., Any], build: Callable[[], bytes]) -> bytes:
 
     if code := stored():
         return code
-    with contextlib.ExitStack() as stack:
-        # The ranks of a host all come here at once. One compiles, and the others take its code.
-        with contextlib.suppress(OSError):
-            fcntl.flock(stack.enter_context(open(function.__code__.co_filename, "rb")), fcntl.LOCK_EX)
+    # The ranks of a host all come here at once. One compiles, and the others take its code.
+    with cache_lock([path.with_suffix(".lock") for path in paths], _LONGEST_COMPILE_SECONDS):
         if not (code := stored()):
             code = build()
             any(_saved(path, seal(code) + code) for path in paths)

@@ -1,6 +1,5 @@
 """The prices for a job: from a cluster file, or from a calibration of this machine, which is kept."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -15,6 +14,7 @@ import paddle
 
 from autostrategy import __version__, host
 from autostrategy.backend import modes
+from autostrategy.cache_lock import cache_lock
 from autostrategy.comm import launched
 from autostrategy.errors import StrategyError
 from autostrategy.launch import launch
@@ -100,12 +100,11 @@ def _figures(ranks: int, again: bool) -> dict[str, Any]:
         return figures
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        lock = path.with_suffix(".lock").open("w")
+        (lock := path.with_suffix(".lock")).open("a").close()
     except OSError as error:
         _say(f"the calibration cannot be kept ({error}); set XDG_CACHE_HOME")
         return _calibrate(ranks, path)
-    with lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks of a job ask at once
+    with cache_lock([lock], _TIMEOUT):  # the ranks of a job ask at once
         if again or not (figures := _kept(path)):
             figures = _calibrate(ranks, path)
             with suppress(OSError):
