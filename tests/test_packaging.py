@@ -71,6 +71,8 @@ def test_a_compiler_is_capped_at_the_minor_version_that_is_tested(name):
     tested = Version(importlib.metadata.version(name))
     assert tested in allowed
     assert not any(f"{tested.major}.{tested.minor + step}" in allowed for step in (-1, 1))
+    for page in ("README.md", "docs/limits.md"):
+        assert f"{name} {tested.major}.{tested.minor}" in (ROOT / page).read_text()
 
 
 def test_the_stated_pythons_are_those_that_paddle_and_the_compilers_support():
@@ -83,7 +85,8 @@ def test_the_stated_pythons_are_those_that_paddle_and_the_compilers_support():
         each for each in pythons if f"Programming Language :: Python :: {each}" in set.intersection(*classifiers)
     ]
     assert list(SpecifierSet(setup_option("python_requires")).filter(pythons)) == supported
-    assert f"Python {supported[0]} to {supported[-1]}" in (ROOT / "README.md").read_text()
+    for page in ("README.md", "docs/limits.md"):
+        assert f"Python {supported[0]} to {supported[-1]}" in (ROOT / page).read_text()
 
 
 def test_private_paddle_names_stay_in_the_backend():
