@@ -31,3 +31,7 @@ class ModelError(PrintableError, ValueError):
 
 class CheckpointError(PrintableError, ValueError):
     """A checkpoint that is missing, damaged or made for another model."""
+
+
+class LaunchError(RuntimeError):
+    """Processes that were started in a way that cannot make one job of them."""

@@ -18,6 +18,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from autostrategy.watchdog import Process, Watchdog
+
 TIMED_OUT = 124
 INTERRUPTED = 130
 
@@ -112,11 +114,13 @@ class Job:
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: Path) -> None:
         self.folder = folder
-        self._ranks: dict[int, str | None] = {}
+        self._ranks: dict[int, Process] = {}
         with open(folder / "launcher.log", "wb") as log:
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
             )
+        # For when this process is killed and cannot call `stop`.
+        self._watchdog = Watchdog(Process.of(os.getpid()), [Process.of(self.process.pid)])
 
     def running(self) -> bool:
         if self.process.poll() is not None:
@@ -126,12 +130,12 @@ class Job:
             pid = self.process.pid
             for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
                 if child not in self._ranks:
-                    self._ranks[child] = _start_time(child)
+                    self._ranks[child] = Process.of(child)
         return True
 
     def survivors(self) -> list[int]:
-        """The ranks that are still alive. The start time tells them from a later owner of the same id."""
-        return [pid for pid, start in self._ranks.items() if start and start == _start_time(pid)]
+        """The ranks that are still alive."""
+        return [pid for pid, rank in self._ranks.items() if rank.is_alive()]
 
     def stop(self) -> None:
         """End the launcher and its ranks, gently at first."""
@@ -150,18 +154,11 @@ class Job:
             deadline = time.monotonic() + 5
             while self.survivors() and time.monotonic() < deadline:  # a killed process takes a moment to go
                 time.sleep(0.01)
+            self._watchdog.join()
 
     def read(self, name: str) -> str:
         path = self.folder / name
         return path.read_bytes().decode(errors="replace") if path.exists() else ""
-
-
-def _start_time(pid: int) -> str | None:
-    try:
-        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return None
-    return None if state == "Z" else fields[18]
 
 
 class _Output:

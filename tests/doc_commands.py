@@ -76,6 +76,14 @@ class Shell:
             else:
                 _parse(script, args[1:])
 
+    def _mpirun(self, args):
+        self._python(args[args.index("python") + 1 :])
+
+    _srun = _mpirun
+
+    def _torchrun(self, args):
+        self._python(args[-1:])
+
     def _make(self, args):
         printed = subprocess.run(["make", "--dry-run", *args], cwd=ROOT, capture_output=True, text=True, timeout=20)
         assert printed.returncode == 0, printed.stderr

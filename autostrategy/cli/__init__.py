@@ -14,7 +14,7 @@ from typer.core import TyperGroup
 
 from autostrategy import __version__
 from autostrategy.cli.common import BAD_INPUT, FAILED_RUN
-from autostrategy.errors import CheckpointError, ModelError, StrategyError
+from autostrategy.errors import CheckpointError, LaunchError, ModelError, StrategyError
 from autostrategy.terminal import printable
 
 # Command name -> "module:function". `--help` imports them all, so they import Paddle inside the function.
@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         args, script_args = args[: args.index("--")], args[args.index("--") + 1 :]
     try:
         _application(names)(args, prog_name="autostrategy", obj=script_args)
-    except (StrategyError, ModelError, CheckpointError) as error:
+    except (StrategyError, ModelError, CheckpointError, LaunchError) as error:
         print(error, file=sys.stderr)
         sys.exit(BAD_INPUT)
     except FloatingPointError as error:

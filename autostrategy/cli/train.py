@@ -1,5 +1,6 @@
 """`autostrategy train`"""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,8 +32,7 @@ def train(
     strategy = load_strategy(file, overrides)
     subject = Subject(model, batch_size=batch_size, seq_len=seq_len)
     require_paddle()
-    ranks = nproc or fewest_ranks(strategy)
-    if ranks == 1 or launched()[1] > 1:
+    if not (ranks := ranks_to_start(nproc, strategy)):
         _train(strategy, subject, steps, data)
         return
     options = [
@@ -41,6 +41,17 @@ def train(
         *(f"--set={text}" for text in overrides or ()),
     ]
     raise typer.Exit(launch(["-m", "autostrategy", "train", *options, *subject.arguments(), "--", file], ranks))
+
+
+def ranks_to_start(nproc: int | None, strategy: "Strategy") -> int:
+    """How many ranks a command must launch: 0 if this process is one of them already, or the only one."""
+    rank, size = launched()
+    if size == 1:
+        ranks = nproc or fewest_ranks(strategy)
+        return ranks if ranks > 1 else 0
+    if rank == 0 and nproc not in (None, size):
+        print(f"autostrategy: --nproc {nproc} has no effect, since a launcher started {size} ranks", file=sys.stderr)
+    return 0
 
 
 def _train(strategy: "Strategy", subject: Subject, steps: int, data: Path | None) -> None:

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy.cli.common import FAILED_RUN, Overrides, fewest_ranks, load_strategy, require_paddle
+from autostrategy.cli.common import FAILED_RUN, Overrides, load_strategy, require_paddle
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
+from autostrategy.cli.train import ranks_to_start
 from autostrategy.comm import launched
 from autostrategy.launch import launch
 from autostrategy.terminal import printable
@@ -29,8 +30,8 @@ def verify(
     strategy = load_strategy(file, overrides)
     subject = Subject(model, script, context.obj, batch_size, seq_len)
     require_paddle()
-    ranks, (rank, world_size) = nproc or fewest_ranks(strategy), launched()
-    if ranks > 1 and world_size == 1:
+    rank = launched()[0]
+    if ranks := ranks_to_start(nproc, strategy):
         options = [f"--set={text}" for text in overrides or ()]
         path = f"./{file}" if file.startswith("-") else file
         raise typer.Exit(launch(["-m", "autostrategy", "verify", path, *options, *subject.arguments()], ranks))

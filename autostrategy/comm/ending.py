@@ -9,6 +9,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import signal
 import sys
 import threading
 import time
@@ -39,6 +40,9 @@ def _abandon() -> None:
 
 def on_failure(rank: int, cause: Cause) -> None:
     """Show the job's cause of failure, and see that this rank ends whatever it is doing."""
+    # The timer needs the interpreter's lock and streams that take output. The kernel's alarm needs neither.
+    if signal.getsignal(signal.SIGALRM) == signal.SIG_DFL:
+        signal.alarm(_GRACE_SECONDS + 2)
     if cause.rank != rank:
         _say(cause.text)
     timer = threading.Timer(_GRACE_SECONDS, _abandon)

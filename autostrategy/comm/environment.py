@@ -1,4 +1,4 @@
-"""What `paddle.distributed.launch` tells a rank through its environment."""
+"""What `paddle.distributed.launch` tells a rank through its environment. Other launchers are translated to it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import os
 import socket
 import struct
 
+from autostrategy import launchers
+from autostrategy.errors import LaunchError
 from autostrategy.host import cores
 
 Address = tuple[str, int]
@@ -16,7 +18,8 @@ _SIOCGIFADDR = 0x8915
 
 
 def launched() -> tuple[int, int]:
-    """This process's rank and the number of ranks: (0, 1) without the launcher. Starts nothing."""
+    """This process's rank and the number of ranks: (0, 1) without a launcher. Starts nothing."""
+    launchers.adopt()
     size = int(os.environ.get("PADDLE_TRAINERS_NUM") or 1)
     return (int(os.environ.get("PADDLE_TRAINER_ID") or 0), size) if size > 1 else (0, 1)
 
@@ -28,7 +31,7 @@ def has_own_core() -> bool:
 
 def _addresses(variable: str) -> list[Address]:
     if not os.environ.get(variable):
-        raise RuntimeError(
+        raise LaunchError(
             f"PADDLE_TRAINERS_NUM asks for several ranks, but {variable} is not set; "
             "start the job with python -m paddle.distributed.launch"
         )
@@ -42,10 +45,23 @@ def store_address() -> Address:
     The launcher sets a port aside for each rank, which eager Paddle never uses. Taking one of those leaves
     PADDLE_MASTER to `init_parallel_env`, whose store blocks until every rank has come.
     """
+    if is_adopted():
+        host, port = _addresses("PADDLE_MASTER")[0]
+        return host, port + 1
     endpoints = _addresses("PADDLE_TRAINER_ENDPOINTS")
     host, port = [endpoint for endpoint in endpoints if endpoint[0] == endpoints[0][0]][-1]
     taken = os.environ.get("PADDLE_MASTER") == f"{host}:{port}"
     return socket.gethostbyname(host), port + taken
+
+
+def is_adopted() -> bool:
+    """Whether a launcher other than Paddle's started this rank. Such a job has PADDLE_MASTER's port and the next."""
+    return launchers.JOB in os.environ and "PADDLE_TRAINER_ENDPOINTS" not in os.environ
+
+
+def job_name() -> str:
+    """What tells this job from another that was given the same port."""
+    return os.environ[launchers.JOB] if is_adopted() else ""
 
 
 def own_host() -> str:

@@ -7,6 +7,7 @@ import copy
 import functools
 import threading
 
+from autostrategy import lifetime
 from autostrategy.comm import ending
 from autostrategy.comm.channel import Channel
 from autostrategy.comm.environment import choose_interface, launched
@@ -106,4 +107,6 @@ def world() -> World:
     with _starting:
         if _world is None:
             _world = World(*launched())
+            lifetime.follow_launcher()  # paddle.distributed.spawn names its ranks only after their imports
+            lifetime.restore_sigterm()
         return _world

@@ -24,7 +24,6 @@ from autostrategy.comm.wire import Connection, Kind
 
 T = TypeVar("T")
 
-_STORE_KEY = "autostrategy/rank0"
 _NEWS = "news"
 
 
@@ -53,6 +52,7 @@ class Network:
         self._callers: dict[tuple[str, int], Connection] = {}
         self._joining = threading.Lock()
         self._token = ""
+        self._store_key = f"autostrategy/rank0/{environment.job_name()}"
         self._listener = socket.create_server((self.host, 0), backlog=max(size, 128))
         self._address: Address = self._listener.getsockname()
         if rank == 0:
@@ -113,8 +113,11 @@ class Network:
         try:
             self._store, _ = groups.serve_store(host, port)
         except OSError as error:
-            raise OSError(f"rank 0 cannot use port {port}, which the launcher gave it: {error}") from None
-        self._store.set(_STORE_KEY, json.dumps([self._address, self._token]))
+            text = f"rank 0 cannot use port {port}, which the launcher gave it: {error}"
+            if environment.is_adopted():
+                text += "; set PADDLE_MASTER=ADDRESS:PORT, where PORT and the next are free"
+            raise OSError(text) from None
+        self._store.set(self._store_key, json.dumps([self._address, self._token]))
         _start(self._accept)
 
     def _join(self) -> None:
@@ -124,7 +127,7 @@ class Network:
             time.sleep(0.05)
         with self._joining:
             try:
-                (host, port), self._token = json.loads(groups.open_store(*store_address).get(_STORE_KEY))
+                (host, port), self._token = json.loads(groups.open_store(*store_address).get(self._store_key))
                 _start(self._accept)
                 connection = self._call((host, port), _NEWS)
             except (OSError, RuntimeError, ValueError) as error:
