@@ -296,3 +296,31 @@ def test_memory_is_flat_over_5000_updates():
     engine.fit(data, batch_size=2, verbose=0)
     resident, blocks = np.subtract(measure(), before)
     assert resident < 1 << 20 and blocks < 1000  # under 210 bytes, and no object, for each update
+
+
+class OwnLoss(nn.Layer):
+    def __init__(self, returns):
+        super().__init__()
+        self.net, self.returns = MLP_TASK.build(), returns
+
+    def forward(self, x, y):
+        logits = self.net(x)
+        return self.returns(nn.functional.cross_entropy(logits, y), logits)
+
+
+@pytest.mark.parametrize(
+    ("returns", "has_loss"),
+    [
+        (lambda loss, logits: loss, True),
+        (lambda loss, logits: (loss.reshape([1]), logits), True),
+        (lambda loss, logits: {"logits": logits, "loss": loss}, True),
+        (lambda loss, logits: logits[:, :1], False),
+        (lambda loss, logits: {"mean": logits.mean(), "logits": logits}, False),
+    ],
+)
+def test_evaluate_returns_the_loss_that_a_model_computes(returns, has_loss):
+    model = OwnLoss(returns)
+    engine = auto.Engine(model, None, adamw(model), strategy={"gradient_merge": {"enable": True, "k_steps": 2}})
+    expected = MLP_TASK.loss(model.net(paddle.to_tensor(DATA.x)), paddle.to_tensor(DATA.y)).item()
+    logs = engine.evaluate(DATA, 2, batch_size=3, verbose=0)
+    assert logs.get("loss") == (pytest.approx(expected, rel=2e-5) if has_loss else None)

@@ -11,7 +11,7 @@ import paddle
 from autostrategy.backend import autocast, marks, modes
 from autostrategy.backend.lift import users_line
 from autostrategy.backend.model import Model, Scope, Spec, ancestry, state_sources
-from autostrategy.backend.nests import leaves, loss_arguments, loss_in
+from autostrategy.backend.nests import leaves, loss_arguments, loss_in, own_loss
 from autostrategy.backend.scope import ScopeWeight
 from autostrategy.backend.shapes import specialise
 from autostrategy.backend.shortcuts import quick_tracing
@@ -30,7 +30,7 @@ class LayerModel(Model):
     def __init__(self, layer: Any, loss: Any, also: Sequence[Any] = ()) -> None:
         """`also` are the optimizer's parameters, which need not all be the layer's."""
         super().__init__()
-        self._call, self._loss = layer, loss
+        self._call, self._loss, self._is_trained = layer, loss, bool(also)
         self._by_identity: dict[Hashable, Weight] = {}
         self._roots = [(p, root) for p, root in (("", layer), ("loss", loss)) if isinstance(root, paddle.nn.Layer)]
         self._layers = {
@@ -100,11 +100,19 @@ class LayerModel(Model):
     def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
         call, loss = self._call, None if mode == "predict" else self._loss
         inputs = sum(not spec.is_label for spec in specs)
-        has_loss = loss is not None or mode == "train"
+        losses: list[Any] = []
+
+        @paddle.jit.not_to_static
+        def losses_in(result: Any) -> list[Any]:
+            if loss is not None or mode == "train":
+                losses.append(loss_in(result))
+            elif mode == "eval":
+                losses.extend(own_loss(result, self._is_trained))
+            return losses
 
         def forward(batch: list[Any]) -> list[Any]:
             outputs, result = _call_with_loss(call, loss, batch, inputs)
-            return [*outputs, loss_in(result)] if has_loss else outputs
+            return [*outputs, *losses_in(result)]
 
         before = self._settings()
         is_static = any(isinstance(weight, ScopeWeight) for weight in self.weights.values())
@@ -118,7 +126,7 @@ class LayerModel(Model):
                 record(forward, specs) as (ops, state, feeds, results),
             ):
                 outputs = {f"output{index}": result for index, result in enumerate(results)}
-                if has_loss:
+                if losses:
                     outputs["loss"] = outputs.popitem()[1]
                 graph = self._lift(ops, state, feeds, outputs, scope)
         except ModelError:

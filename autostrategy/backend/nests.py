@@ -32,3 +32,19 @@ def loss_in(result: Any) -> Any:
             raise ModelError(f'the loss is a dict of {", ".join(map(str, result))}; name the one to minimise "loss"')
         return result["loss"]
     return leaves(result)[0]
+
+
+@paddle.jit.not_to_static
+def own_loss(result: Any, is_trained: bool) -> list[Any]:
+    """The loss that a model in eval mode has computed, or nothing, since many return only predictions there."""
+    is_named = isinstance(result, Mapping) and "loss" in result
+    if isinstance(result, Mapping) and len(result) > 1 and not is_named:
+        return []
+    found = leaves(result["loss"] if is_named else result)[:1]
+    # One number for each sample has the shape [1] too, in a batch of one.
+    shapes = ([], [1]) if is_named or is_trained else ([],)
+    return [
+        each
+        for each in found
+        if isinstance(each, paddle.pir.Value) and each.shape in shapes and each.is_floating_point()
+    ]
