@@ -108,6 +108,7 @@ SPELLINGS = [
       "sharding": "stage1", "sharding_parallel_size": 2, "recompute_method": "uniform"},
      STAGED | {"sharding.enable": True, "sharding.degree": 2, "recompute.enable": True}),
     ({"compute_type": "fp16", "bf16": True, "scale_loss": 8}, {"amp.enable": True, "amp.init_loss_scaling": 8}),
+    ({"compute_type": "float32", "batch_size": 1, "patch_size": 14, "pp_sharding_comm_overlap": True}, {}),
     ({"compute_type": "float32", "bf16": True}, {}),
     ({"compute_type": "wint8", "fp16_opt_level": "O2"}, BF16),
     ({"do_train": True, "train_dataset_type": "erniekit", "fp16_opt_level": "O2"}, BF16),

@@ -109,7 +109,7 @@ def _vision(**optimizer):
         (_vision(name="SGD", regularizer={"name": "L1", "coeff": 0.25}), 1.875, 1.875),
         (_vision(name="AdamW", weight_decay=0.25, one_dim_param_no_weight_decay=True), 1.75, 2),
         (_vision(name="AdamW", weight_decay=0.25, no_weight_decay_name="weight it's"), 2, 1.75),
-        ({"Global": {"epoch_num": 1}, "Optimizer": {"lr": 0.5, "regularizer": {"name": "L2", "factor": 1}}}, 1, 1),
+        (_vision(name="SGD", regularizer={"name": "L2", "factor": 1}) | {"Architecture": {}}, 1, 1),
         ({"OptimizerBuilder": {"optimizer": {"type": "SGD"}}}, 1.9999, 1.9999),
         ({"OptimizerBuilder": {"regularizer": False}}, 2, 2),
         ({"OptimizerBuilder": {"regularizer": {"type": "L1"}, "optimizer": {"type": "AdamW"}}}, 1.99, 1.99),

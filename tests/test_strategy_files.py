@@ -59,6 +59,11 @@ def test_an_empty_file_is_the_default(text):
     assert Strategy(write(text)) == Strategy()
 
 
+def test_a_file_of_no_bytes_gets_a_note():
+    assert Strategy(write("")).notes == ("s.yaml: the file is empty, so this is the default strategy",)
+    assert not Strategy(write("# the defaults\n")).notes
+
+
 def test_text_is_not_mistaken_for_another_type():
     text = "compression_training: {sparse_pruning: {shared_parameters: {block_pattern: 2:4}}}\n"
     strategy = Strategy(write(text + "profiler: {trace_path: 2024-01-02}\nqat: {not_quant_pattern: [no]}"))

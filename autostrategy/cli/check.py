@@ -17,6 +17,8 @@ def check(
     overrides: Overrides = None,
 ) -> None:
     """Validate strategy files. Needs no Paddle."""
+    from autostrategy.strategy.sources import EMPTY
+
     failed = False
     for file in files:
         try:
@@ -26,7 +28,9 @@ def check(
             failed = True
         else:
             print(f"{printable(file)}: ok", flush=True)
-            if notes:
+            if notes and notes[0].endswith(EMPTY):
+                print(f"{printable(file)}: {EMPTY}", file=sys.stderr)
+            elif notes:
                 print(f"{printable(file)}: converted with notes, which `autostrategy convert` prints", file=sys.stderr)
     if failed:
         raise typer.Exit(BAD_INPUT)

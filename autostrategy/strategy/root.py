@@ -108,6 +108,8 @@ class Strategy(Section):
         elif isinstance(config, str | os.PathLike):
             path = sources.find(config)
             trees = sources.layers(sources.read(path, problems), path, problems)
+            if trees[-1].value is None and not path.stat().st_size:  # as a failed `convert > FILE` leaves it
+                self._notes = (located(Place(str(path)), sources.EMPTY),)
         elif isinstance(config, Mapping):
             trees = sources.layers(from_python(config, Place()), None, problems)
         elif config is not None:

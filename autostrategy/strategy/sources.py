@@ -14,6 +14,7 @@ from autostrategy.strategy.tree import Node, Place, Problems, from_python, neare
 
 MAX_BYTES = 1 << 20
 MAX_FILES = 100
+EMPTY = "the file is empty, so this is the default strategy"
 
 
 def preset_folder() -> Path:

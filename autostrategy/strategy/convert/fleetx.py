@@ -111,7 +111,7 @@ def _data_parallel(config: Conversion, sharding: int) -> int | None:
     if dp < 1:
         return None
     # The auto-parallel recipes shard within dp_degree; the others have sharding as an axis beside it.
-    module, first_files = code.given(config, "Model.module"), config.peek("batch_size")
+    module, first_files = code.given(config, "Model.module"), isinstance(code.given(config, "batch_size"), dict)
     if sharding > 1 and (
         dp % sharding or first_files or (module and "auto" not in unicodedata.normalize("NFKC", str(module)).lower())
     ):

@@ -63,6 +63,7 @@ _FLAGS = {
 _SWITCHES = {
     "sd_sharding_comm_overlap": "enable_overlap",
     "sd_shardingv1_comm_overlap": "enable_overlap",
+    "pp_sharding_comm_overlap": "enable_overlap",
     "tp_async_allreduce": "enable_mp_async_allreduce",
 }
 _ComputeType = Literal["bf16", "fp16", "float32", "fp8", "wint8", "wint4", "wint4/8", "nf4"]
@@ -88,6 +89,7 @@ _UNMAPPED = {
     ),
     "unified_checkpoint unified_checkpoint_config save_sharded_model load_sharded_model "
     "auto_parallel_resume_form_hybrid_parallel": common.ANY_LAYOUT,
+    "patch_size": common.IN_SCRIPT,  # and no slip for batch_size
     "release_grads flatten_param_grads": common.ALWAYS_FLAT,
 }
 

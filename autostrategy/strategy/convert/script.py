@@ -67,7 +67,8 @@ def optimizer(
     lead = "not applied, as the script's optimizer is the one that trains"
     name = next((name for name in _ARGUMENTS if name.lower() == kind.lower()), None)
     if name is None:
-        config.say(keys, f"{lead}; Paddle has no {kind}, so choose a class from paddle.optimizer")
+        why = f"Paddle has no {kind}" if kind else "it names none"
+        config.say(keys, f"{lead}; {why}, so choose a class from paddle.optimizer")
         return
     taken = [*_ARGUMENTS[name].split(), "grad_clip"]
     named = [f"{key}={values[key]}" for key in taken if values.get(key) is not None]

@@ -18,7 +18,7 @@ def convert(config: Conversion, ocr: bool) -> None:
     if isinstance(code.given(config, _LR), dict):
         formula = _formula(config, ocr)
         script.schedule(config, _LR, formula and schedules.of_formula(formula))
-    kind = str(code.given(config, "Optimizer.name", "Momentum"))
+    kind = str(code.given(config, "Optimizer.name", ""))
     left_out = script.others(config, "Optimizer", _UNDERSTOOD)
     kind = "AdamW" if kind == "AdamWDL" else kind  # its layer-wise decay is among what is left out
     values = script.settings(config, "Optimizer") | {"grad_clip": _clipping(config)}
@@ -68,7 +68,7 @@ def _formula(config: Conversion, ocr: bool) -> str | None:
     elif name == "Linear" and not code.flag(config, f"{_LR}.cycle"):
         later = schedules.between(real("end_lr", 0), peak, f"(1 - {done}) ** {real('power', 1)}")
     elif name == "Step":
-        size = code.positive(code.times(real("step_size", "step_size"), epoch))
+        size = code.positive(f"int({real('step_size', 'step_size')} * {epoch})")
         later = f"{peak} * {real('gamma', 'gamma')} ** ({step} // {size})"
     elif name == "MultiStepDecay" and passed("milestones"):
         later = f"{peak} * {real('gamma', 0.1)} ** {passed('milestones')}"
