@@ -50,6 +50,7 @@ def _average_buffers(moment: Any, op: Op) -> None:
 
 
 HOOKS = Primitive("gradient_hooks", lambda moment, op: moment.update.run_hooks(op.attrs["weight"]), effect=True)
+ROWS = Primitive("all_gather_rows", lambda moment, op: moment.update.sparse.gather(op.attrs["tables"]), effect=True)
 NORMS = Primitive("gradient_norms", _measure, effect=True, reads=("grad",))
 TRUST = Primitive("lamb_trust", _trust, effect=True, reads=SLOT_KINDS, writes=("moment",))
 UPDATE = Primitive("update", _update, effect=True, reads=SLOT_KINDS, writes=("param", "master", "moment"))
@@ -88,6 +89,8 @@ def _optimize(rewriter: Rewriter, optimizer: Optimizer) -> None:
     for name in (member.name for bucket in buckets for member in bucket.members):
         if name in optimizer.weights and optimizer.weights[name].has_gradient_hooks():
             rewriter.emit(HOOKS, weight=name)
+    if tables := sorted({op.attrs["table"] for op in graph.ops if op.kind == "record_rows"}):
+        rewriter.emit(ROWS, tables=tables)
     rewriter.emit(NORMS, clip=list(clips), unscale=placement.scaling is not None, _kernels=kernels)
     if optimizer.is_opaque:
         _check_whole(graph, optimizer)

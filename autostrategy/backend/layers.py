@@ -20,6 +20,7 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.analysis import pruned
 from autostrategy.graph.ir import Call
+from autostrategy.terminal import show_name
 
 
 def _identity(tensor: Any) -> Hashable:
@@ -52,10 +53,16 @@ class LayerModel(Model):
             for key, tensor in root.named_buffers(prefix):
                 self._adopt(key, tensor)
         for param in also:
-            weight = self._adopt(None, param)
-            if not self._is_layer:
-                self.keys[weight.name] = weight.name
+            self.adopt(param)
         self._startup.find()
+        self._tensors = self._own_tensors()
+        self._swaps = 0  # of buffers for ones of another shape or type, which only a new trace can read
+
+    def adopt(self, param: Any) -> Weight:
+        weight = self._adopt(None, param)
+        if not self._is_layer:
+            self.keys[weight.name] = weight.name
+        return weight
 
     @property
     def _is_layer(self) -> bool:
@@ -73,7 +80,36 @@ class LayerModel(Model):
         flags = tuple((w.frozen, w.has_gradient_hooks()) for w in self.weights.values() if w.is_parameter)
         if self._child_ids() != self._children:
             raise ModelError("a sublayer was added or replaced after the engine was made; make a new engine")
-        return flags, tuple(value for key, value in self._settings().items() if key not in self._volatile)
+        return flags, self._swaps, tuple(value for key, value in self._settings().items() if key not in self._volatile)
+
+    def _own_tensors(self) -> dict[tuple[str, str], Any]:
+        return {
+            (path, name): tensor
+            for path, layer in self._layers.values()
+            for held in (layer._parameters, layer._buffers)
+            for name, tensor in held.items()
+        }
+
+    def follow_assignments(self) -> None:
+        now = self._own_tensors()
+        for place, old in self._tensors.items():
+            if (new := now.get(place)) is not old and (weight := self._by_identity.get(id(old))):
+                self._replace(weight, new, has_other_places=any(tensor is old for tensor in now.values()))
+        self._tensors = now
+
+    def _replace(self, weight: Weight, new: Any, has_other_places: bool) -> None:
+        old = weight.param
+        fits = isinstance(new, paddle.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if fits and not (weight.is_parameter or has_other_places or id(new) in self._by_identity):
+            weight.param = new
+            self._by_identity[id(new)] = self._by_identity.pop(id(old))
+        elif weight.is_parameter or weight.name in self.keys.values():
+            raise ModelError(
+                f"{show_name(weight.name)} was replaced or removed after the engine was made; write to it with "
+                "set_value(), or make a new engine"
+            )
+        else:
+            self._swaps += 1
 
     def _settings(self) -> dict[tuple[int, str], Any]:
         """The layers' plain attributes, such as `training` or a dropout rate, which tracing bakes in."""
@@ -114,6 +150,7 @@ class LayerModel(Model):
             outputs, result = _call_with_loss(call, loss, batch, inputs)
             return [*outputs, *losses_in(result)]
 
+        self.follow_assignments()
         before = self._settings()
         is_static = any(isinstance(weight, ScopeWeight) for weight in self.weights.values())
         record = self._record_static if is_static else self._record_eager
@@ -138,7 +175,7 @@ class LayerModel(Model):
             ) from error
         after = self._settings()
         self._volatile.update(key for key in after if before.get(key) != after[key])
-        self._children = self._child_ids()
+        self._children, self._tensors = self._child_ids(), self._own_tensors()
         _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
         return specialise(pruned(graph), {})
 

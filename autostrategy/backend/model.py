@@ -43,6 +43,13 @@ class Model(ABC):
         """What the user may change between updates that changes the graph."""
         return tuple(weight.frozen for weight in self.weights.values() if not isinstance(weight, OwnedWeight))
 
+    def follow_assignments(self) -> None:  # noqa: B027
+        """Take up the tensors that the user has put in the place of others."""
+
+    def adopt(self, param: Any) -> Weight | None:
+        """The weight of a parameter that the optimizer was given later. None if the model cannot read it."""
+        return None
+
     def own(self, name: str, shape: Sequence[int], dtype: str, initial: Callable[[], np.ndarray]) -> None:
         """Add a tensor that checkpoints keep and state_dict() leaves out, unless it is there already."""
         if name not in self.weights:

@@ -2,10 +2,11 @@
 
 import copy
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
@@ -51,12 +52,26 @@ class Rule:
     nesterov: bool = False
     amsgrad: bool = False
     always_adapt: bool = False
+    first_powers: tuple[float, float] = (0.0, 0.0)  # of the betas, in a weight's first update
+    lazy: bool = False  # rows that a sparse gradient lacks are left as they are
+    densifies: bool = False  # a regulariser gives a sparse gradient every row
 
     @property
     def moments(self) -> tuple[str, ...]:
         if self.kind in ("adam", "adamw", "lamb"):
             return ("moment1", "moment2", "moment2_max") if self.amsgrad else ("moment1", "moment2")
         return ("velocity",) if self.kind == "momentum" else ()
+
+
+class _Own(NamedTuple):
+    """The settings that may differ between the weights of a group."""
+
+    rate: float
+    decays: bool
+    clips: bool
+    regulariser: type | None
+    coefficient: float
+    overrides: bool  # the regulariser is the parameter's, and replaces the optimizer's
 
 
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -74,20 +89,26 @@ def parameters_of(optimizer: Any) -> list[Any]:
 
 
 class Optimizer:
-    def __init__(self, optimizer: Any, weights: Mapping[str, Weight]) -> None:
+    def __init__(
+        self, optimizer: Any, weights: Mapping[str, Weight], adopt: Callable[[Any], Weight | None] = lambda _: None
+    ) -> None:
+        """`adopt` makes a weight of a parameter that a later group brings from outside the model."""
         if isinstance(optimizer, paddle.optimizer.LBFGS):
             raise ModelError("LBFGS evaluates the loss many times in one update; use a first-order optimizer")
         self.user, self.weights = optimizer, weights
         self.name = type(optimizer).__name__
         self._kind = _KINDS.get(type(optimizer), "other")
         self._twin: Any = None
+        self._copied: dict[str, Any] = {}  # the user's attributes, as the twin last got them
         self.first_rate = self.learning_rate()
-        self._known = {_key(weight.param): weight for weight in weights.values()}
-        self._params = {name: weight.param for name, weight in weights.items()}  # those that it steps
-        self.rules = {weight.name: rule for weight, rule in self._read_rules()}
-        self.is_opaque = any(rule.kind == "other" for rule in self.rules.values())
-        if self.is_opaque:
-            self.rules = {name: Rule("other", rule.clip) for name, rule in self.rules.items()}
+        self._known: dict[Any, Weight] = {}
+        self._adopt, self._loaded = adopt, optimizer._accumulators_holder
+        self._every = [weight.param for weight in weights.values() if weight.is_parameter]
+        self._params: dict[str, Any] = {}  # those that it steps
+        self._likes: dict[str, str] = {}
+        self.rules: dict[str, Rule] = {}
+        self.is_opaque = False
+        self.refresh()
 
     def learning_rate(self) -> float:
         return float(self.user.get_lr())
@@ -107,52 +128,97 @@ class Optimizer:
         with modes.eager():
             self.user.set_lr(rate)
 
+    def refresh(self) -> None:
+        """Read the settings as they are now, as eager Paddle does on every step."""
+        rules = {weight.name: rule for weight, rule in self._read_rules()}
+        is_opaque = any(rule.kind == "other" for rule in rules.values())
+        if self.rules and is_opaque != self.is_opaque:
+            raise ModelError(
+                f"this {self.name} gained or lost a regulariser of your own class, and its moments cannot move to "
+                "the other kind of update; use L1Decay or L2Decay, or keep such a regulariser from the start"
+            )
+        if is_opaque:
+            rules = {name: Rule("other", r.clip, lazy=r.lazy, densifies=r.densifies) for name, r in rules.items()}
+        self.rules, self.is_opaque = rules, is_opaque
+        for name, like in self._likes.items():
+            self.train_like(name, like)
+
+    def train_like(self, name: str, like: str) -> None:
+        """Give a weight that a pass has added the rule of one of the model's, now and after each change."""
+        self._likes[name] = like
+        self.rules[name] = self.rules.get(like) or next(iter(self.rules.values()))
+
+    def moments(self) -> dict[str, tuple[str, ...]]:
+        """The slots of each of the user's weights."""
+        return {name: rule.moments for name, rule in self.rules.items() if name not in self._likes}
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether it can matter to the update which rows a sparse gradient has."""
+        return isinstance(self.user, paddle.optimizer.Adam) or (self._kind == "adamw" and not self.is_opaque)
+
+    def was_loaded(self) -> bool:
+        """Whether the user's set_state_dict() has run since the last call."""
+        before, self._loaded = self._loaded, self.user._accumulators_holder
+        return before is not self._loaded and bool(self._loaded) and not self.is_opaque
+
     def _weight_of(self, param: Any) -> Weight:
         if _key(param) not in self._known:
-            raise ModelError(f"the optimizer's parameter {param.name} is not in the program of the loss")
+            self._known = {_key(weight.param): weight for weight in self.weights.values()}
+        if _key(param) not in self._known:
+            if (weight := self._adopt(param)) is None:
+                raise ModelError(f"the optimizer's parameter {param.name} is not in the program of the loss")
+            self._known[_key(param)] = weight
         return self._known[_key(param)]
 
     def _read_rules(self) -> Iterator[tuple[Weight, Rule]]:
-        every = [weight.param for weight in self.weights.values() if weight.is_parameter]
         groups = _groups(self.user)
-        plain = {"params": parameters_of(self.user) or every, "grad_clip": self.user._grad_clip}
+        plain = {"params": parameters_of(self.user) or self._every, "grad_clip": self.user._grad_clip}
         for number, group in enumerate(groups or [plain]):
-            settings = copy.copy(self.user)
+            settings = self.user
             if groups and self._kind != "other":
+                settings = copy.copy(self.user)
                 settings._update_param_group(group)
-            clip = _clip(group.get("grad_clip"), number)
+            shared = replace(self._shared_rule(settings), clip=_clip(group.get("grad_clip"), number))
+            made: dict[_Own, Rule] = {}  # this runs before every update, and most weights have equal rules
             for param in group["params"]:
-                rule = self._rule(settings, param)
-                yield self._weight_of(param), replace(rule, clip=clip if _clips(param) else None)
+                own = self._own(settings, param)
+                yield self._weight_of(param), made.get(own) or made.setdefault(own, _rule(shared, own))
 
-    def _rule(self, settings: Any, param: Any) -> Rule:
-        own = getattr(param, "regularizer", None)
-        regulariser = own or settings.regularization
-        if self._kind == "other" or (regulariser and type(regulariser) not in (L1Decay, L2Decay)):
-            return Rule("other")
-        coefficient = float(regulariser._coeff) if regulariser else 0.0
-        rate = float((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0))
-        rule = Rule(self._kind, rate=rate)
-        rule = replace(rule, l1=coefficient) if type(regulariser) is L1Decay else replace(rule, l2=coefficient)
+    def _shared_rule(self, settings: Any) -> Rule:
+        """What the weights of a group have in common."""
+        if self._kind in ("sgd", "other"):
+            return Rule(self._kind, lazy=bool(getattr(settings, "_lazy_mode", False)))
         if self._kind == "momentum":
-            l2 = rule.l2 if own else float(settings._regularization_coeff)
+            l2 = float(settings._regularization_coeff) if settings._regularization_method else 0.0
             rescale = 1.0 if modes.device() == "cpu" else settings._rescale_grad  # Paddle's CPU kernel ignores it
-            rule = replace(rule, l2=l2, rescale=rescale, nesterov=settings._use_nesterov)
-            return replace(rule, beta1=float(settings._momentum))
-        if self._kind == "sgd":
-            return rule
+            beta1, nesterov = _number(settings._momentum), settings._use_nesterov
+            return Rule("momentum", l2=l2, rescale=rescale, beta1=beta1, nesterov=nesterov)
         beta1, beta2, epsilon = (_number(getattr(settings, name)) for name in ("_beta1", "_beta2", "_epsilon"))
-        rule = replace(rule, beta1=beta1, beta2=beta2, epsilon=epsilon)
+        # Paddle starts the power of a beta that is a tensor from the default.
+        first, second = (
+            default if isinstance(beta, paddle.Tensor) else float(beta)
+            for beta, default in ((settings._beta1, 0.9), (settings._beta2, 0.999))
+        )
+        rule = Rule(self._kind, beta1=beta1, beta2=beta2, epsilon=epsilon, first_powers=(first, second))
         if self._kind == "lamb":
-            excluded = settings._exclude_from_weight_decay_fn
-            decay = 0.0 if excluded and excluded(param) else float(settings._lamb_weight_decay)
-            return replace(rule, decay=decay, always_adapt=settings.always_adapt)
-        rule = replace(rule, amsgrad=settings._amsgrad)
-        if self._kind == "adamw":
-            decays = settings._apply_decay_param_fun is None or settings._apply_decay_param_fun(param.name)
-            ratio = settings._lr_ratio(param) if settings._lr_ratio else 1.0
-            return replace(rule, decay=_number(settings._weight_decay) if decays else 0.0, rate=rate * ratio)
-        return rule
+            return replace(rule, decay=_number(settings._lamb_weight_decay), always_adapt=settings.always_adapt)
+        decay = _number(settings._weight_decay) if self._kind == "adamw" else 0.0
+        return replace(rule, decay=decay, amsgrad=settings._amsgrad, lazy=bool(settings._lazy_mode))
+
+    def _own(self, settings: Any, param: Any) -> _Own:
+        own = getattr(param, "regularizer", None)
+        rate, decays = float((getattr(param, "optimize_attr", None) or {}).get("learning_rate", 1.0)), True
+        if self._kind == "lamb" and settings._exclude_from_weight_decay_fn:
+            decays = not settings._exclude_from_weight_decay_fn(param)
+        if self._kind == "adamw" and settings._apply_decay_param_fun:
+            decays = bool(settings._apply_decay_param_fun(param.name))
+        if self._kind == "adamw" and settings._lr_ratio:
+            rate *= settings._lr_ratio(param)
+        regulariser = own or settings.regularization
+        kind = type(regulariser) if regulariser else None
+        coefficient = float(regulariser._coeff) if kind in (L1Decay, L2Decay) else 0.0
+        return _Own(rate, decays, _clips(param), kind, coefficient, bool(own))
 
     def accumulator(self, name: str, slot: str) -> Tensor | None:
         """State that the optimizer has from eager steps, or from its set_state_dict()."""
@@ -185,13 +251,19 @@ class Optimizer:
             state.name = f"{param}_{slot}_0"
             optimizer._accumulators[slot][param] = state
 
-    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]]) -> None:
-        """Have the user's own optimizer update whole weights in place, from gradients that are clipped."""
+    def step(self, updates: Mapping[str, tuple[Tensor, Tensor]], rows: Mapping[str, np.ndarray]) -> None:
+        """Have the user's own optimizer update whole weights in place, from gradients that are clipped.
+
+        The weights in `rows` get sparse gradients.
+        """
         optimizer = self.eager()
         clips = [optimizer._grad_clip, *(group.get("grad_clip") for group in _groups(optimizer))]
         for name, (weight, grad) in updates.items():
             tensors.share(self._params[name].get_tensor(), weight)
-            self._params[name]._copy_gradient_from(tensors.alias(grad))  # clearing it must not empty `grad`
+            if name in rows:
+                self._params[name].grad = _sparse(grad, rows[name])
+            else:
+                self._params[name]._copy_gradient_from(tensors.alias(grad))  # clearing it must not empty `grad`
         _set_clips(optimizer, [None] * len(clips))
         try:
             optimizer.step()
@@ -204,23 +276,47 @@ class Optimizer:
     def eager(self) -> Any:
         """The user's optimizer, or a copy with eager parameters where it has static ones or none."""
         needs_twins = any(weight.needs_twin for weight in self.weights.values())
+        for name in self.rules.keys() - self._params.keys():
+            self._params[name] = _eager_twin(self.weights[name]) if needs_twins else self.weights[name].param
         if not needs_twins and self.user._parameter_list:
             return self.user
         if self._twin is None:
-            if needs_twins:
-                self._params = {name: _eager_twin(self.weights[name]) for name in self.rules}
             self._twin = copy.copy(self.user)
-            groups = [
-                {**group, "params": [self._params[self._weight_of(param).name] for param in group["params"]]}
-                for group in _groups(self.user)
-            ]
-            self._twin._param_groups = self._twin._parameter_list = groups or [
-                self._params[name] for name in self.rules
-            ]
             self._twin._learning_rate_map = {}
+        else:  # it takes what the user has changed, and keeps what its own steps have
+            settings = vars(self.user).items()
+            vars(self._twin).update((key, value) for key, value in settings if value is not self._copied.get(key))
+        self._copied = dict(vars(self.user))
+        for name, param in self._params.items():
+            param.regularizer = self.weights[name].param.regularizer
+            param.optimize_attr = self.weights[name].param.optimize_attr or {}
+        groups = [
+            {**group, "params": [self._params[self._weight_of(param).name] for param in group["params"]]}
+            for group in _groups(self.user)
+        ]
+        self._twin._param_groups = self._twin._parameter_list = groups or [self._params[name] for name in self.rules]
         if self.schedule is None:
             self._twin.set_lr(self.learning_rate())
         return self._twin
+
+
+def _rule(shared: Rule, own: _Own) -> Rule:
+    rule = replace(shared, clip=shared.clip if own.clips else None, densifies=own.regulariser is not None)
+    if shared.kind == "other" or own.regulariser not in (None, L1Decay, L2Decay):
+        return replace(rule, kind="other")
+    l1, l2 = (own.coefficient, 0.0) if own.regulariser is L1Decay else (0.0, own.coefficient)
+    if not own.overrides:  # Momentum's kernel has a decay beside the optimizer's regulariser
+        l2 = l2 * shared.rescale + shared.l2
+    return replace(rule, rate=own.rate, l1=l1, l2=l2, decay=shared.decay if own.decays else 0.0)
+
+
+def _sparse(grad: Tensor, rows: np.ndarray) -> Tensor:
+    """Those rows as a sparse gradient, which only an embedding's backward can make."""
+    table, ids = tensors.alias(grad), tensors.from_numpy(rows)
+    table.stop_gradient = False
+    with paddle.enable_grad():
+        paddle.nn.functional.embedding(ids, table, sparse=True).backward(paddle.gather(grad, ids))
+    return table.grad
 
 
 def _key(param: Any) -> Any:
@@ -257,7 +353,4 @@ def _set_clips(optimizer: Any, clips: list[Any]) -> None:
 
 
 def _eager_twin(weight: Weight) -> Any:
-    param = weight.param
-    twin = EagerParamBase(list(weight.shape), weight.dtype, name=param.name, regularizer=param.regularizer)
-    twin.optimize_attr = dict(param.optimize_attr or {})
-    return twin
+    return EagerParamBase(list(weight.shape), weight.dtype, name=weight.param.name)

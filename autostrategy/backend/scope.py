@@ -6,6 +6,7 @@ from typing import Any
 import paddle
 
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.released import Editor
 from autostrategy.backend.tensors import Tensor
 from autostrategy.backend.weights import Weight
 from autostrategy.errors import ModelError
@@ -18,7 +19,6 @@ class ScopeWeight(Weight):
         super().__init__(name, param, param.get_defining_op().name() == "builtin.parameter")
         self._variable, self._startup = param.name, startup
         self._scope = paddle.static.global_scope()
-        self._released = False
         startup.weights.append(self)
 
     @property
@@ -27,7 +27,7 @@ class ScopeWeight(Weight):
 
     @property
     def missing(self) -> bool:
-        return not self._released and not self.dense._is_initialized()
+        return not self._was_released and not self.dense._is_initialized()
 
     def read(self) -> Tensor | None:
         if self.missing:
@@ -42,7 +42,7 @@ class ScopeWeight(Weight):
         return tensors.wrap(self.dense)
 
     def follow(self, tensor: Tensor) -> None:
-        self._released = False
+        self._was_released = False
         tensors.share(self.dense, tensor.reshape(self.shape))
         self._followed = self._address()
 
@@ -50,8 +50,8 @@ class ScopeWeight(Weight):
         dense = self.dense
         return dense._ptr() if dense._is_initialized() else None
 
-    def release(self) -> None:
-        self._released, self._followed = True, None
+    def release(self, editor: Editor | None = None) -> None:
+        self._was_released, self._followed = True, None
         self.dense._clear()
 
 

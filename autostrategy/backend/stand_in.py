@@ -6,6 +6,7 @@ import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.backend.model import Model, Spec
+from autostrategy.backend.released import Editor
 from autostrategy.backend.tensors import Tensor
 from autostrategy.backend.weights import Weight
 from autostrategy.graph import Graph
@@ -35,7 +36,7 @@ class _Copy(Weight):
     def follow(self, tensor: Tensor) -> None:
         self._tensor = tensor.reshape(self.shape)
 
-    def release(self) -> None:
+    def release(self, editor: Editor | None = None) -> None:
         self._tensor = None
 
 

@@ -2,23 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cache
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle.base.framework import EagerParamBase
 
-from autostrategy.backend import host, tensors
+from autostrategy.backend import host, released, tensors
+from autostrategy.backend.released import Editor
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
 
-_RELEASED = (
-    "the model's own weights were released, because the strategy shards or splits them or keeps them in low "
-    "precision; call engine.state_dict() on every rank and load that into a new model, or use engine.predict(). "
-    "After offload_states(), call reload_states()"
-)
 _PROBES = "autostrategy_hook_probes"
 
 
@@ -32,6 +27,7 @@ class Weight(ABC):
         self.shape: tuple[int, ...] = tuple(param.shape)
         self.dtype = tensors.dtype_name(param.dtype)
         self._followed: int | None = None  # the address of the memory that it was told to share
+        self._was_released = False
 
     @property
     def frozen(self) -> bool:
@@ -39,8 +35,12 @@ class Weight(ABC):
 
     @property
     def moved(self) -> bool:
-        """Whether another engine, or the user, has given it other memory since `follow`."""
-        return self._followed is not None and self._followed != self._address()
+        """Whether another engine, or the user, has given it other memory since `follow` or `release`."""
+        return (self.is_shared or self._was_released) and self._followed != self._address()
+
+    @property
+    def is_shared(self) -> bool:
+        return self._followed is not None
 
     @property
     def is_absent(self) -> bool:
@@ -66,7 +66,8 @@ class Weight(ABC):
         """Share `tensor`'s memory from now on."""
 
     @abstractmethod
-    def release(self) -> None: ...
+    def release(self, editor: Editor | None = None) -> None:
+        """Free its memory. `editor` makes the in-place writes that it gets meanwhile."""
 
 
 class EagerWeight(Weight):
@@ -76,15 +77,15 @@ class EagerWeight(Weight):
 
     def read(self) -> Tensor | None:
         param = self.param
-        if isinstance(param, _Released):
-            raise ModelError(f"{self.name}: {_RELEASED}")
+        if released.is_released(param):
+            raise ModelError(f"{self.name}: {released.RELEASED}")
+        released.restore(param)
         if not param._is_initialized() and getattr(param, "_init_func", None):
             param.initialize()
         return tensors.alias(param.contiguous()) if param._is_initialized() else None
 
     def follow(self, tensor: Tensor) -> None:
-        if isinstance(self.param, _Released):
-            self.param.__class__ = type(self.param).__bases__[1]
+        released.restore(self.param)
         tensors.share(self.param.get_tensor(), host.bounded(tensor.reshape(self.shape)))
         if self.is_parameter:
             self.param._init_func = None
@@ -112,41 +113,16 @@ class EagerWeight(Weight):
         self.param.clear_gradient(False)
         return result
 
-    def release(self) -> None:
-        self._followed = None
-        if isinstance(self.param, _Released):
-            return
-        self.param._clear_data()
-        self.param.__class__ = _released(self.param.__class__)
+    def release(self, editor: Editor | None = None) -> None:
+        self._followed, self._was_released = None, True
+        released.release(self.param, self.name, editor)
         for layer in self._owners:
-            if _refuse_call not in layer._forward_pre_hooks.values():
-                layer.register_forward_pre_hook(_refuse_call)
+            if released.refuse_call not in layer._forward_pre_hooks.values():
+                layer.register_forward_pre_hook(released.refuse_call)
 
 
 def _unchanged(grad: Tensor) -> Tensor:
     return grad
-
-
-class _Released:
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise ModelError(_RELEASED)
-
-    numpy = __array__ = __deepcopy__ = __reduce_ex__ = cpu = clone = set_value = tolist = _refuse
-
-    def __repr__(self) -> str:
-        return "Parameter(released)"
-
-    __str__ = __repr__
-
-
-@cache
-def _released(cls: type) -> type:
-    return type(cls.__name__, (_Released, cls), {})
-
-
-def _refuse_call(layer: Any, inputs: Any) -> None:
-    if paddle.in_dynamic_mode() and any(isinstance(param, _Released) for param in layer.parameters()):
-        raise ModelError(_RELEASED)
 
 
 class OwnedWeight(Weight):
@@ -166,7 +142,7 @@ class OwnedWeight(Weight):
     def follow(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
-    def release(self) -> None:
+    def release(self, editor: Editor | None = None) -> None:
         self._tensor = None
 
 
@@ -183,7 +159,7 @@ class DroppedWeight(Weight):
         return True
 
     def read(self) -> Tensor | None:
-        if self._original is not None and not isinstance(self.param, _Released):
+        if self._original is not None and not released.is_released(self.param):
             self._original.read()  # a lazy weight draws its numbers, so that the later ones get their own
         self.release()
         return None
@@ -191,7 +167,7 @@ class DroppedWeight(Weight):
     def follow(self, tensor: Tensor) -> None:
         self.release()
 
-    def release(self) -> None:
+    def release(self, editor: Editor | None = None) -> None:
         if self._original is not None and self._original.is_parameter:
             self._original.release()
         self._original = None

@@ -6,6 +6,7 @@ from autostrategy.backend import residence, tensors
 from autostrategy.backend.model import Model
 from autostrategy.backend.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
+from autostrategy.backend.weights import EagerWeight
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.runtime.sources import Counters, Source, Unplaced
@@ -21,6 +22,7 @@ class Restored(Unplaced):
         self.counters = counters
         self._checkpoint, self._model, self._optimizer, self._rest = checkpoint, model, optimizer, rest
         self._in_model: set[str] = set()
+        self._lazy: set[str] = set()  # they take no memory, unless the user writes to them after the load
 
     def fill_model(self) -> None:
         """Give the model its weights now, where that takes no more memory. Training starts from its copies."""
@@ -30,6 +32,8 @@ class Restored(Unplaced):
                 weight.follow(tensors.cast(whole, weight.dtype))
                 if self._dtype(name) == weight.dtype:
                     self._in_model.add(name)
+            elif isinstance(weight, EagerWeight) and not residence.is_resident(weight):
+                self._lazy.add(name)
 
     def _has(self, name: str) -> bool:
         return name not in self._model.weights or fits(self._checkpoint, self._model, name)
@@ -62,7 +66,8 @@ class Restored(Unplaced):
                 yield name, slot, self._dtype(name, slot), self._checkpoint.describe(name, slot)[1]
 
     def local(self, name: str, slot: str = "param") -> Tensor | None:
-        if slot == "param" and name in self._in_model:
+        is_written = name in self._lazy and residence.is_resident(self._model.weights[name])
+        if slot == "param" and (name in self._in_model or is_written):
             return self._model.weights[name].read()
         if not self._has(name):
             assert isinstance(self._rest, Unplaced)

@@ -74,12 +74,31 @@ class Compiler:
         self.layout: Graph | None = None
         self._trained: frozenset[str] = frozenset()
         self._written: frozenset[str] = frozenset()
+        self._moments = optimizer.moments() if optimizer else {}
         self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+
+    def follow_optimizer(self) -> None:
+        """Each update reads the optimizer's numbers. Plans depend only on its weights, and on the moments they have."""
+        if self.optimizer is None:
+            return
+        self.optimizer.refresh()
+        before, self._moments = self._moments, self.optimizer.moments()
+        now = self._moments
+        if now != before:
+            self._plans.clear()
+        if any(now.get(name, moments) != moments for name, moments in before.items()):
+            self._forget_layout()
+
+    def _forget_layout(self) -> None:
+        self.layout = None
+        self.context.decisions.clear()
+        self._plans.clear()
 
     def request(
         self, mode: str, specs: Sequence[Spec], shares: Sequence[int], outputs: bool = False
     ) -> tuple[Request, list[list[Piece]]]:
         """What to compile for the largest piece of a batch, and every dp rank's pieces."""
+        self.follow_optimizer()
         pieces = self.division.pieces(shares)
         if mode == "train" and (text := underfilled(self.mesh.pp, len(pieces[0]))):
             self.context.note(text)
@@ -140,9 +159,8 @@ class Compiler:
         written = self._written | {graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}
         trained = self._trainable(graph) if graph.training else self._trained
         if (trained, written) != (self._trained, self._written):
-            self._trained, self._written, self.layout = trained, written, None
-            self.context.decisions.clear()
-            self._plans.clear()
+            self._trained, self._written = trained, written
+            self._forget_layout()
         variables = {
             name: replace(variable, trainable=name in trained, is_weight=variable.is_weight and name not in written)
             for name, variable in graph.variables.items()

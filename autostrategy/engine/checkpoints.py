@@ -195,6 +195,7 @@ def _rest(session: Session, loaded: set[str]) -> Source:
     """Where the other weights come from. The old state is let go unless it alone has some, to save its memory."""
     if session.placed is not None and loaded.issuperset(session.placed.homes):
         return ModelSource(session.model, None, session.axes.world, 0)
+    session.catch_up()
     return session.source
 
 

@@ -24,6 +24,7 @@ def export(session: Session, graph: Graph, names: list[str], prefix: Path) -> No
     sections = [section for item in compiler.manager.passes for section in item.sections]
     records = [key for key in (COMPRESSION, absmax.KEY) if any(section.startswith(key) for section in sections)]
     with modes.eager():
+        session.catch_up()
         source, counters = session.source, session.source.counters
         graph, metadata = _compressed(session, graph, records) if records else (graph, {})
         read, arrays, grids = inference.variables_read(graph), {}, {}

@@ -53,7 +53,7 @@ class Session:
         self.traces: dict[Hashable, Graph] | None = None  # for sessions of a model that cannot change meanwhile
         self.is_quiet = False
         self.strategy = Strategy(None if Session.watcher else strategy)
-        self.optimizer = None if optimizer is None else Optimizer(optimizer, model.weights)
+        self.optimizer = None if optimizer is None else Optimizer(optimizer, model.weights, model.adopt)
         self.grad_norm: float | None = None
         self.samples = 0  # in the last batch, over all ranks
         self.skipped = False  # whether the last update overflowed
@@ -126,6 +126,9 @@ class Session:
         """Go on from other state."""
         if self.placed and self.placed.half_updated:
             self.placed.depot.close()  # the disk may have no room for both
+        if self.optimizer:
+            self.optimizer.was_loaded()  # what it was given is superseded
+        self.compiler.follow_optimizer()
         self._source = source
         if self.compiler.layout is not None:
             self.state()
@@ -135,6 +138,7 @@ class Session:
         layout, source = self.compiler.layout, self.source
         assert layout is not None
         if not isinstance(source, State) or source.layout is not layout:
+            self.catch_up()
             axes = Axes(self.axes.world, self.axes.mesh, layout.placement.shard_degree)
             agreement.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
@@ -177,6 +181,8 @@ class Session:
             pieces, plans = self.prepare(mode, batch, outputs)
             trace, state = self._trace, self.state()
             state.reload(None if mode == "train" else "param")
+            state.round_masters()
+            self._take_loaded_moments(state)
             self.compiler.before_batch(state)
             update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
             before = pieces[: self.axes.at.dp] if self.strategy.split_data else []
@@ -188,15 +194,25 @@ class Session:
             if update is not None:
                 update.finish()
                 self.compiler.after_update(state, update.skipped)
+                state.writes.settle()
                 self.grad_norm, self.skipped = update.grad_norm, update.skipped
             if trace is not None:
                 self._extend(trace)
             return results
 
     def catch_up(self) -> None:
-        if self.placed:
+        """Take over what the user has written since the last batch. Every rank must call it."""
+        self.model.follow_assignments()
+        if self.placed and not self.placed.half_updated:
             with modes.eager():
                 self.placed.catch_up()
+                self.placed.writes.compare()
+                self._take_loaded_moments(self.placed)
+
+    def _take_loaded_moments(self, state: State) -> None:
+        if self.optimizer and self.optimizer.was_loaded():
+            self.optimizer.refresh()
+            state.take_moments(ModelSource(self.model, self.optimizer, self.axes.world, state.counters.seed))
 
     def _note_what_is_left_behind(self) -> None:
         if self.optimizer is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import paddle
 
 from autostrategy.backend import tensors, updates
@@ -10,6 +11,12 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.graph.dtypes import widened
 
 Powers = tuple[float, float]
+
+
+def advanced(powers: Powers, rule: Rule) -> Powers:
+    """Those of the next update, rounded as Paddle's own float32 accumulators are."""
+    first, second = np.array(powers, "float32") * np.array([rule.beta1, rule.beta2], "float32")
+    return float(first), float(second)
 
 
 def wide(tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """This rank's part of the weights and of the optimizer's state."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -10,14 +11,17 @@ from autostrategy.backend import host, tensors
 from autostrategy.backend.model import Model
 from autostrategy.backend.tensors import Tensor
 from autostrategy.backend.weights import Weight
-from autostrategy.errors import StrategyError
+from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Split
-from autostrategy.graph.storage import Offload
+from autostrategy.graph.storage import TILE, Offload
 from autostrategy.runtime.axes import Axes
 from autostrategy.runtime.buckets import Held
 from autostrategy.runtime.depot import Depot
 from autostrategy.runtime.profiler import Profiler
 from autostrategy.runtime.sources import Source, Unplaced
+from autostrategy.runtime.sweep import tiles
+from autostrategy.runtime.writes import Writes
+from autostrategy.terminal import show_name
 
 
 class Dormant(Mapping[str, Tensor]):
@@ -73,6 +77,8 @@ class State(Source):
         self.dormant: dict[str, Dormant] = {}
         for weight in list(model.weights.values()):
             self._take(weight, source)
+        self.writes = Writes(weakref.proxy(self))  # a cycle would put off freeing the state
+        self.writes.settle()
         host.trim()
 
     def check_swaps(self, outcome: str) -> None:
@@ -82,6 +88,8 @@ class State(Source):
 
     def park(self, wanted: Callable[[Held, str], bool], offload: Offload) -> None:
         """Move the slots that are `wanted` off the device. They can still be read."""
+        self.catch_up()
+        self.round_masters()
         depot = Depot(self.axes.world.rank, self.profiler)
         self._values.clear()
         for held in self.held.values():
@@ -94,22 +102,62 @@ class State(Source):
         host.trim()
 
     def reload(self, only: str | None = None) -> None:
-        for held in self.held.values():
-            for slot in [slot for slot in held.parked if only in (None, slot)]:
+        wanted = [(held, slot) for held in self.held.values() for slot in held.parked if only in (None, slot)]
+        if wanted:
+            self.catch_up()
+            for held, slot in wanted:
                 held.reload(slot)
                 self._show(held)
+            self.writes.settle()
 
     def catch_up(self) -> None:
         """Take over the weights that another engine has trained, or that the user has replaced, meanwhile."""
-        for name, weight in self.model.weights.items():
-            if weight.moved and (whole := weight.read()) is not None:
-                self._values.pop(name, None)
-                if held := self.holder(name):
-                    for slot in {"param", held.exact}:
-                        held.fill(slot, name, whole)
-                    self._share(weight)
-                else:
-                    weight.follow(whole)
+        self.writes.look()
+        moved = [weight for weight in self.model.weights.values() if weight.moved]
+        for weight in moved:
+            whole = weight.read()
+            _check_fit(weight, whole)
+            self._values.pop(weight.name, None)
+            if weight.name in self.homes:
+                self._write(weight.name, whole)
+                self._share(weight)
+            else:
+                weight.follow(whole)
+        if moved:
+            self.writes.settle()
+
+    def _edit(self, name: str, change: Callable[[Tensor], object]) -> None:
+        """An in-place op on a released weight. The ranks that hold its parts must all call it."""
+        weight, held = self.model.weights[name], self.holder(name)
+        # Other pipeline stages run it on zeros, so that all ranks draw the same random numbers.
+        whole = self._joined(held, name, held.exact) if held else tensors.full(weight.shape, 0, weight.dtype)
+        whole = tensors.cast(whole, weight.dtype)
+        change(whole)
+        _check_fit(weight, whole)
+        if held:
+            self._write(name, whole)
+
+    def _write(self, name: str, whole: Tensor) -> None:
+        self.writes.add(name, whole)
+        if held := self.holder(name):
+            for slot in {"param", held.exact}:
+                held.fill(slot, name, self.part(name, whole))
+
+    def shares_masters(self, held: Held) -> bool:
+        """The model's own weights are then the masters, which the user may write to at any time between batches."""
+        return held.exact == "master" and not held.specs["master"].sharded and "master" not in held.parked
+
+    def round_masters(self) -> None:
+        """Shared masters are rounded before each batch and not after each update, so no write to them is missed."""
+        for held in filter(self.shares_masters, self.held.values()):
+            for start, stop in tiles(0, held.bucket.numel, TILE):
+                held.slot("param").write(start, held.slot("master").read(start, stop))
+
+    def take_moments(self, source: Source) -> None:
+        """Go on from those that `source` has."""
+        self.counters.powers |= source.counters.powers
+        for name in self.model.weights:
+            self._take_moments(name, source)
 
     def _show(self, held: Held) -> None:
         for name in held.members:
@@ -122,7 +170,7 @@ class State(Source):
         if held and is_whole and held.exact not in held.parked:
             weight.follow(held.view(held.exact, weight.name))
         else:
-            weight.release()
+            weight.release(self._edit)
 
     def holder(self, name: str) -> Held | None:
         return self.held.get(self.homes[name].number) if name in self.homes else None
@@ -152,6 +200,10 @@ class State(Source):
                 held.fill(slot, name, self.part(name, whole))
         if bucket is not None:
             self._share(weight)
+        self._take_moments(name, source)
+
+    def _take_moments(self, name: str, source: Source) -> None:
+        bucket, held = self.homes.get(name), self.holder(name)
         for slot in source.moments(name):
             if bucket is None or slot not in bucket.moments:
                 self.dormant.setdefault(name, Dormant()).keep(source, name, slot)
@@ -211,3 +263,12 @@ class State(Source):
         ]
         padded = paddle.concat([pieces[index] for index in range(len(widths)) for pieces in cut], split.axis)
         return tensors.resized(padded, split.axis, self.model.weights[name].shape[split.axis])
+
+
+def _check_fit(weight: Weight, whole: Tensor | None) -> None:
+    found = "no values" if whole is None else f"{tensors.dtype_name(whole.dtype)}{list(whole.shape)}"
+    if found != f"{weight.dtype}{list(weight.shape)}":
+        raise ModelError(
+            f"{show_name(weight.name)} was {weight.dtype}{list(weight.shape)} when the engine was made, and has been "
+            f"given {found}; write values of that type and shape, or make a new engine"
+        )

@@ -14,6 +14,7 @@ from autostrategy.runtime import arithmetic
 from autostrategy.runtime.arithmetic import Arithmetic, Powers
 from autostrategy.runtime.buckets import Held
 from autostrategy.runtime.sources import Counters
+from autostrategy.runtime.sparse import SparseRows, update_elements
 from autostrategy.runtime.state import State
 from autostrategy.runtime.sweep import sweep
 from autostrategy.terminal import show_name
@@ -34,6 +35,7 @@ class Update:
         self._rate = optimizer.learning_rate()
         self._scales: dict[str, float] = {}
         self._trust: dict[str, float] = {}
+        self.sparse = SparseRows(state, self._rules)
         self.skipped = False
         self.grad_norm: float | None = None
         for held in self._held:
@@ -55,6 +57,7 @@ class Update:
 
     def measure(self, kernels: Arithmetic) -> None:
         """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
+        self._note_idle_lazy_mode()
         axes = self._state.axes
         replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
         squares: dict[str, float] = defaultdict(float)
@@ -82,6 +85,14 @@ class Update:
             _rescale(self._counters, self._scaling, self.skipped)
         self._clip(dict(zip(self._names, norms.tolist())))
 
+    def _note_idle_lazy_mode(self) -> None:
+        lazy = [name for name in self._names if self._rules[name].lazy]
+        if lazy and self.sparse.rows.keys().isdisjoint(lazy):
+            self._note(
+                "lazy_mode has no effect: it applies to the table of an Embedding(sparse=True) that has no other use "
+                "and no regulariser, under Adam, a subclass of it, or AdamW"
+            )
+
     def _summed(self, rows: list[dict[str, float]], what: str) -> np.ndarray:
         sums = tensors.from_numpy(np.array([[row.get(name, 0.0) for name in self._names] for row in rows]))
         self._state.axes.group("world").all_reduce(sums, what)
@@ -100,11 +111,8 @@ class Update:
                 self._scales[name] *= clip.limit / norm if norm > clip.limit else 1.0
 
     def _powers(self, name: str) -> Powers:
-        rule = self._rules[name]
-        return self._counters.powers.get(name) or (
-            float(np.float32(rule.beta1)),
-            float(np.float32(rule.beta2)),
-        )
+        first, second = self._rules[name].first_powers
+        return self._counters.powers.get(name) or (float(np.float32(first)), float(np.float32(second)))
 
     def _parts(self, held: Held, weights_too: bool) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Tensor]]]:
         """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
@@ -112,7 +120,7 @@ class Update:
         for name, parts in sweep(held, (*moments, "param", "master") if weights_too else moments):
             param = arithmetic.wide(parts[held.exact])
             yield name, param, parts["grad"], {moment: parts[moment] for moment in moments}
-            if weights_too:
+            if weights_too and not self._state.shares_masters(held):
                 tensors.assign(parts["param"], param)
 
     def lamb_trust(self, kernels: Arithmetic) -> None:
@@ -138,10 +146,17 @@ class Update:
     def apply(self, held: Held, kernels: Arithmetic) -> None:
         if self.skipped:
             return
+        reached = {member.name: start - member.offset for member, start, _ in held.owned()}
         for name, param, grad, moments in self._parts(held, weights_too=True):
             rule = self._rules[name]
             rate = self._rate * rule.rate * self._trust.get(name, 1.0)
-            kernels.update(rule, param, grad, moments, self._scales[name], rate, self._powers(name))
+            step = (rule, param, grad, moments, self._scales[name], rate, self._powers(name))
+            if name in self.sparse.rows:
+                start, reached[name] = reached[name], reached[name] + param.shape[0]
+                elements = self.sparse.elements(name, held.members[name].shape[1], start, reached[name])
+                update_elements(kernels, elements, *step)
+            else:
+                kernels.update(*step)
 
     def apply_opaque(self) -> None:
         """Hand whole weights to the user's own optimizer."""
@@ -155,24 +170,17 @@ class Update:
                     arithmetic.clipped(self._rules[name], held.view("grad", name), self._scales[name]),
                 )
                 for held, name in members
-            }
+            },
+            self.sparse.rows,
         )
-        for held, name in members:
-            tensors.assign(held.view("param", name), held.view(held.exact, name))
 
     def finish(self) -> None:
         self._counters.updates += 1
         for name in () if self.skipped else self._names:
             rule = self._rules[name]
             if "moment2" in rule.moments:
-                first, second = self._powers(name)
-                # Rounded as Paddle's own float32 accumulators are.
-                self._counters.powers[name] = (_times(first, rule.beta1), _times(second, rule.beta2))
+                self._counters.powers[name] = arithmetic.advanced(self._powers(name), rule)
         self._state.half_updated = False
-
-
-def _times(power: float, beta: float) -> float:
-    return float(np.float32(power) * np.float32(beta))
 
 
 def _rescale(counters: Counters, scaling: LossScaling, overflowed: bool) -> None:

@@ -157,14 +157,14 @@ class SnipScores(Pass):
 
 def _owned(graph: Graph, context: Context, recipe: Recipe) -> dict[str, Variable]:
     """Masks and scores as variables. Those of topk are weights like any other."""
-    trains, rules = any(v.trainable for v in graph.variables.values()), context.optimizer and context.optimizer.rules
+    trains = any(v.trainable for v in graph.variables.values())
     variables = {}
     for name, owned in recipe.owned.items():
         variables[name] = context.own(name, owned.shape, owned.dtype, owned.initial)
         if owned.trained_as:
             variables[name] = replace(variables[name], is_weight=True, trainable=trains)
-            if rules:
-                rules[name] = rules.get(owned.trained_as) or next(iter(rules.values()))
+            if context.optimizer:
+                context.optimizer.train_like(name, owned.trained_as)
     return variables
 
 

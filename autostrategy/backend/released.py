@@ -1,0 +1,136 @@
+"""A parameter whose values only the engine has. It can still be written to; reading it is an error that says why."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+from weakref import WeakMethod
+
+import paddle
+
+from autostrategy.backend import tensors
+from autostrategy.backend.tensors import Tensor
+from autostrategy.errors import ModelError
+
+# Given a weight's name and a function that changes a tensor in place, applies that to the weight.
+Editor = Callable[[str, Callable[[Tensor], object]], None]
+
+RELEASED = (
+    "the model's own weights were released, because the strategy shards or splits them or keeps them in low "
+    "precision; call engine.state_dict() on every rank and load that into this model or a new one, or use "
+    "engine.predict(). After offload_states(), call reload_states()"
+)
+_COPYING = "numpy __array__ __deepcopy__ __reduce_ex__ cpu clone tolist item __getitem__".split()
+_OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg abs lt le gt ge".split()
+_NOT_WRITES = ("detach_", "requires_grad_", "share_memory_")
+_EDITOR = "autostrategy_editor"
+
+
+def is_released(param: Any) -> bool:
+    """Paddle's initialisers and `assign` give a parameter memory again without calling any of its methods."""
+    return isinstance(param, _Released) and not param._is_initialized()  # type: ignore[attr-defined]
+
+
+def release(param: Any, name: str, editor: Editor | None) -> None:
+    param._clear_data()
+    if not isinstance(param, _Released):
+        param.__class__ = _released_class(param.__class__)
+    if editor is not None:
+        setattr(param, _EDITOR, (name, WeakMethod(editor)))  # the model keeps no engine alive
+
+
+def restore(param: Any) -> None:
+    """Make it an ordinary parameter again, which is about to get memory or has some."""
+    if isinstance(param, _Released):
+        param.__class__ = type(param).__bases__[1]
+        vars(param).pop(_EDITOR, None)
+
+
+def refuse_call(layer: Any, inputs: Any) -> None:
+    if paddle.in_dynamic_mode() and any(map(is_released, layer.parameters())):
+        raise ModelError(RELEASED)
+
+
+class _Released:
+    def __repr__(self) -> str:
+        return "Parameter(released)" if is_released(self) else super().__repr__()
+
+    def __str__(self) -> str:
+        return "Parameter(released)" if is_released(self) else super().__str__()
+
+    def detach(self) -> Any:
+        """Itself, so that a write to the result is not lost."""
+        return self if is_released(self) else super().detach()  # type: ignore[misc]
+
+    @property
+    def data(self) -> Any:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        _refuse_released([value])
+        restore(self)
+        self.data = value
+
+
+def _refuse_released(values: Any) -> None:
+    if any(map(is_released, values)):
+        raise ModelError(RELEASED)
+
+
+def _refuse(method: Any, param: Any, *args: Any, **options: Any) -> Any:
+    raise ModelError(RELEASED)
+
+
+def _explain(method: Any, param: Any, *args: Any, **options: Any) -> Any:
+    """Some methods, such as is_floating_point(), need no values."""
+    try:
+        return method(param, *args, **options)
+    except (RuntimeError, ValueError) as error:
+        raise ModelError(RELEASED) from error
+
+
+def _replace(method: Any, param: Any, *args: Any, **options: Any) -> Any:
+    """It is whole again until the engine takes it over."""
+    given = [*args, *options.values()]
+    if any(value is param for value in given):
+        return param
+    _refuse_released(given)
+    # copy_() would give a tensor without memory the name and the stop_gradient of its source.
+    blank = tensors.empty(param.shape, tensors.dtype_name(param.dtype))
+    tensors.share(param.get_tensor(), blank)
+    try:
+        return method(param, *args, **options)
+    except BaseException:
+        param._clear_data()
+        raise
+
+
+def _edit(method: Any, param: Any, *args: Any, **options: Any) -> Any:
+    _refuse_released(value for value in (*args, *options.values()) if value is not param)
+    name, reference = getattr(param, _EDITOR, ("", lambda: None))
+    if (editor := reference()) is None:
+        raise ModelError(RELEASED)
+    editor(name, lambda whole: method(whole, *(whole if arg is param else arg for arg in args), **options))
+    return param
+
+
+def _handled(method: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
+    def call(param: Any, *args: Any, **options: Any) -> Any:
+        return handler(method, param, *args, **options) if is_released(param) else method(param, *args, **options)
+
+    return call
+
+
+@cache
+def _released_class(cls: type) -> type:
+    reads = [*paddle.tensor.tensor_method_func, *(f"__{name}__" for name in _OPERATORS), "astype"]
+    writes = [name for name in dir(cls) if name[-1] == "_" != name[0] and name not in _NOT_WRITES]
+    handlers = {
+        **dict.fromkeys(reads, _explain),
+        **dict.fromkeys(_COPYING, _refuse),
+        **dict.fromkeys([*writes, "__setitem__"], _edit),
+        **dict.fromkeys(["set_value", "copy_"], _replace),
+    }
+    found = {name: getattr(cls, name, None) for name in handlers}
+    methods = {name: _handled(method, handlers[name]) for name, method in found.items() if callable(method)}
+    return type(cls.__name__, (_Released, cls), methods)
