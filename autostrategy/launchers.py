@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import os
 import re
@@ -129,14 +130,40 @@ def _devices(environment: Mapping[str, str], local_rank: int) -> dict[str, str]:
 
 def _detect(environment: Mapping[str, str]) -> Launcher | None:
     for launcher in _LAUNCHERS:
-        if all(environment.get(name) for name in (launcher.mark, launcher.rank, launcher.size)):
-            # The shell of salloc, or of `srun --pty`, is one process whatever the allocation's size.
-            is_shell = launcher.mark == _SRUN.mark and (
-                "SLURM_PTY_PORT" in environment or not 0 <= _number(environment, _SRUN.mark, -16) < _SPECIAL_STEPS
-            )
-            if not is_shell:
-                return launcher
+        is_set = all(environment.get(name) for name in (launcher.mark, launcher.rank, launcher.size))
+        if is_set and not (launcher.mark == _SRUN.mark and _is_in_slurm_shell(environment)):
+            return launcher
     return None
+
+
+def _is_in_slurm_shell(environment: Mapping[str, str]) -> bool:
+    """Whether this is one command of a batch script, or of the shell of salloc or `srun --pty`."""
+    if not 0 <= _number(environment, _SRUN.mark, -16) < _SPECIAL_STEPS:
+        return True
+    if environment[_SRUN.rank] != "0":
+        return False
+    if _is_in_batch_script():
+        return True
+    if "SLURM_PTY_PORT" not in environment:
+        return False
+    # Steps started from that shell inherit the variable, and --pty may run the script itself. But only a task
+    # with the terminal leads a session, and only a shell moves its commands to other process groups.
+    try:
+        task = int(environment["SLURM_TASK_PID"])
+        return os.getsid(task) == task != os.getpgrp()
+    except (KeyError, ValueError, OverflowError, OSError):
+        return True
+
+
+def _is_in_batch_script() -> bool:
+    """A job that was submitted from a step has that step's variables, but its daemon is `slurmstepd: [7.batch]`."""
+    import psutil
+
+    for ancestor in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            if (title := " ".join(ancestor.cmdline())).startswith("slurmstepd:"):
+                return ".batch" in title
+    return False
 
 
 def _number(environment: Mapping[str, str], name: str, least: int) -> int:
@@ -169,11 +196,9 @@ def _job_name(launcher: Launcher, environment: Mapping[str, str], on_one_host: b
 
     # Hydra names no job, but one process starts all the ranks of a host.
     for ancestor in psutil.Process().parents():
-        try:
+        with contextlib.suppress(psutil.Error):
             if launcher.rank not in ancestor.environ():
                 return f"process {ancestor.pid}"
-        except psutil.Error:
-            continue
     return ""
 
 

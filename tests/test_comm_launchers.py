@@ -109,7 +109,6 @@ def test_a_launcher_inside_a_slurm_step_gives_the_rank(inner):
     [
         pytest.param(variables("SLURM_JOB_ID=7 SLURM_NTASKS=4 SLURM_PROCID=0 SLURM_LOCALID=0"), id="sbatch"),
         pytest.param(srun(0) | {"SLURM_STEP_ID": "4294967290"}, id="salloc"),
-        pytest.param(srun(0) | {"SLURM_PTY_PORT": "40000"}, id="srun --pty"),
         pytest.param(srun(0) | {"SLURM_STEP_NUM_TASKS": "1"}, id="srun -n 1"),
         pytest.param(srun(1) | open_mpi(0) | {"OMPI_COMM_WORLD_SIZE": "1"}, id="mpirun -n 1"),
         pytest.param(srun(1) | variables("PADDLE_TRAINERS_NUM=8 PADDLE_TRAINER_ID=5"), id="Paddle's launcher"),
@@ -119,6 +118,22 @@ def test_a_launcher_inside_a_slurm_step_gives_the_rank(inner):
 )
 def test_other_processes_are_left_as_they_are(environment):
     assert paddle_variables(environment) == {}
+
+
+@pytest.mark.parametrize("is_shell", [True, False])
+def test_only_a_command_of_the_shell_that_has_slurms_terminal_is_alone(is_shell):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=is_shell) as task:
+        terminal = variables(f"SLURM_PTY_PORT=40000 SLURM_TASK_PID={task.pid}")
+        assert (paddle_variables(srun(0) | terminal) == {}) == is_shell
+        assert place(srun(1) | terminal) == [1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(("step", "size"), [("batch", 1), ("0", 2)])
+def test_a_batch_script_ignores_the_step_from_which_it_was_submitted(step, size):
+    code = "from autostrategy.comm import launched; print(launched())"
+    daemon = [f"slurmstepd: [7.{step}]", "-c", '"$@"; true', "sh", sys.executable, "-c", code]
+    printed = subprocess.check_output(daemon, executable="sh", env=launcher_environment(srun(0)), timeout=60)
+    assert printed.decode() == f"(0, {size})\n"
 
 
 @pytest.mark.parametrize(
