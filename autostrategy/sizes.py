@@ -8,7 +8,7 @@ _SIZE = re.compile(r"(\d+\.?\d*(?:e\+?\d{1,2})?|\.\d+)\s*(?:([kmgtp])(i?))?(b?)(
 def read_bytes(size: object) -> int:
     """From a number, or a text such as 80GiB, 1.5 TB or, as networks are sold, 200Gb/s."""
     found = _SIZE.fullmatch(str(size).strip())
-    if found is not None and len(found[1]) < 30:
+    if found is not None and len(found[1]) < 150:
         number, prefix, binary, unit, per_second = found.groups()
         bits = 8 if unit == "b" and per_second and not (prefix or "").islower() else 1
         power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0

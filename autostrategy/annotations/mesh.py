@@ -1,12 +1,14 @@
 """The arrangement of ranks that annotations refer to."""
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
+from autostrategy import limits
 from autostrategy.backend import marks
 from autostrategy.errors import ModelError
 from autostrategy.graph.annotation import MESH
@@ -25,10 +27,14 @@ class ProcessMesh:
         shape: Sequence[int] | None = None,
         process_ids: Iterable[int] | None = None,
     ) -> None:
+        given = process_ids if mesh is None else mesh
+        if isinstance(given, range):  # which costs nothing until it is listed
+            limits.RANKS.check((given.stop - given.start) // given.step, "auto.ProcessMesh", "list fewer", ModelError)
         try:
             ranks = np.array(list(process_ids or ())).reshape(shape or -1) if mesh is None else np.array(mesh)
         except ValueError as error:
             raise ModelError(f"auto.ProcessMesh: the ranks do not form an array: {error}") from None
+        limits.RANKS.check(ranks.size, "auto.ProcessMesh", "list fewer", ModelError)
         if not ranks.ndim or ranks.dtype.kind not in "iu" or ranks.min() < 0 or len(np.unique(ranks)) < ranks.size:
             raise ModelError(
                 f"auto.ProcessMesh was given {ranks.tolist()}; pass nested lists of distinct ranks, "
@@ -127,10 +133,12 @@ def create_mesh(mesh_dims: Sequence[tuple[str, int]]) -> ProcessMesh:
     """Set and return a mesh of the ranks from 0 up, given each dimension's name and size, outermost first."""
     try:
         names, sizes = zip(*mesh_dims)
-        ranks = np.arange(math.prod(sizes)).reshape(sizes)
+        count = math.prod(map(operator.index, sizes))
+        ranks = np.arange(count).reshape(sizes) if count <= limits.RANKS.most else None
     except (TypeError, ValueError):
         raise ModelError(
             f'auto.create_mesh was given {mesh_dims!r}; pass names and sizes, as in [("dp", 2), ("mp", 4)]'
         ) from None
+    limits.RANKS.check(count, "auto.create_mesh", "make a dimension smaller", ModelError)
     set_mesh(mesh := ProcessMesh(ranks, names))
     return mesh

@@ -20,8 +20,10 @@ import paddle
 from paddle.base import core
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
+from autostrategy import limits
 from autostrategy.backend import snapshots, tensors
 from autostrategy.backend.generators import Generators
+from autostrategy.errors import ModelError
 
 Result = tuple[list[np.ndarray], dict[str, Any]]  # arrays, and JSON values
 
@@ -99,6 +101,7 @@ class Workers:
 
     def __init__(self, loader: Any) -> None:
         self._loader, self.count = loader, int(loader.num_workers)
+        limits.WORKERS.check(self.count, "num_workers", error=ModelError)
         self.persist = bool(loader._persistent_workers)
         self._seeding: dict[str, Any] = {}  # the global generators, just before the workers' seed is drawn
         self._states: dict[str, Any] = {}  # by worker

@@ -3,11 +3,12 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 
 if TYPE_CHECKING:
@@ -30,6 +31,17 @@ ClusterName = Annotated[
         help="Predict times for this hardware: a cluster file, a100, h100, or local. [a100 with --device gpu]",
     ),
 ]
+
+
+def within(limit: limits.Limit) -> Callable[[int | None], int | None]:
+    """The callback of an option that has a limit."""
+
+    def checked(size: int | None) -> int | None:
+        if size is not None and (problem := limit.problem(size)):
+            raise typer.BadParameter(f"{problem}; lower it")
+        return size
+
+    return checked
 
 
 def load_strategy(

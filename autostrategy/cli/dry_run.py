@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy.cli.common import ClusterName, Device, Overrides, fewest_ranks, load_strategy
+from autostrategy import limits
+from autostrategy.cli.common import ClusterName, Device, Overrides, fewest_ranks, load_strategy, within
 from autostrategy.cli.subject import DEFAULT_MODEL, BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
 
 if TYPE_CHECKING:
@@ -19,7 +20,10 @@ def dry_run(
     context: typer.Context,
     file: StrategyFile,
     world_size: Annotated[
-        int | None, typer.Option(min=1, help="The number of ranks. [the fewest that the mesh needs]")
+        int | None,
+        typer.Option(
+            min=1, callback=within(limits.RANKS), help="The number of ranks. [the fewest that the mesh needs]"
+        ),
     ] = None,
     rank: Annotated[
         int | None, typer.Option(min=0, help="The rank to show. [0, with estimates for the others]")

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy.cli.common import ClusterName, Device, Overrides, load_strategy
+from autostrategy import limits
+from autostrategy.cli.common import ClusterName, Device, Overrides, load_strategy, within
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, Subject
 from autostrategy.terminal import printable
 
@@ -20,7 +21,12 @@ def plan(
         str | None, typer.Argument(metavar="[FILE]", help="A strategy file or a preset, whose fields are kept.")
     ] = None,
     world_size: Annotated[
-        int | None, typer.Option(min=1, help="The number of ranks. [all devices of a cluster file that has hosts]")
+        int | None,
+        typer.Option(
+            min=1,
+            callback=within(limits.RANKS),
+            help="The number of ranks. [all devices of a cluster file that has hosts]",
+        ),
     ] = None,
     memory: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The limit for each rank, as in 80GiB. [90% of a device]")
@@ -49,6 +55,7 @@ def plan(
         ranks = world_size or (named and named.hosts and named.hosts * named.devices)
         if not ranks:
             raise typer.BadParameter("give the number of ranks to plan for", param_hint="--world-size")
+        limits.RANKS.check(ranks, "the cluster's hosts x devices", "plan for some of them with --world-size")
         if calibrate and named:
             raise typer.BadParameter("the plan is for other hardware than this machine", param_hint="--calibrate")
         found = choosing.search(session, batch, ranks, prices_for(asked, ranks, device, calibrate))

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy.cli.common import Overrides, fewest_ranks, load_strategy, require_paddle
+from autostrategy import limits
+from autostrategy.cli.capacity import check_capacity
+from autostrategy.cli.common import Overrides, fewest_ranks, load_strategy, require_paddle, within
 from autostrategy.cli.subject import DEFAULT_MODEL, BatchSize, ModelName, SeqLen, StrategyFile, Subject
 from autostrategy.comm import launched
 from autostrategy.launch import launch
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 def train(
     file: StrategyFile,
     nproc: Annotated[int | None, typer.Option(min=1, help="Ranks to start. [the fewest that the mesh needs]")] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Updates to make.")] = 50,
+    steps: Annotated[int, typer.Option(min=1, callback=within(limits.UPDATES), help="Updates to make.")] = 50,
     model: ModelName = None,
     data: Annotated[
         Path | None, typer.Option(help="A text file for a language model. [Python's language reference]")
@@ -31,6 +33,7 @@ def train(
     """Train a bundled model, on as many ranks of this host as you ask for."""
     strategy = load_strategy(file, overrides)
     subject = Subject(model, batch_size=batch_size, seq_len=seq_len)
+    check_capacity(subject, strategy, nproc)
     require_paddle()
     if not (ranks := ranks_to_start(nproc, strategy)):
         _train(strategy, subject, steps, data)

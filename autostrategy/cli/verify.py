@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy.cli.capacity import check_capacity
 from autostrategy.cli.common import FAILED_RUN, Overrides, load_strategy, require_paddle
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
 from autostrategy.cli.train import ranks_to_start
@@ -29,6 +30,7 @@ def verify(
     """Train a few updates with the strategy and with plain Paddle on one device, and compare."""
     strategy = load_strategy(file, overrides)
     subject = Subject(model, script, context.obj, batch_size, seq_len)
+    check_capacity(subject, strategy, nproc)
     require_paddle()
     rank = launched()[0]
     if ranks := ranks_to_start(nproc, strategy):

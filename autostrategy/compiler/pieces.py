@@ -2,10 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import Strategy
+
+_FEWER = "lower gradient_merge.k_steps, pipeline.accumulate_steps or the batch size"
 
 
 class Piece(NamedTuple):
@@ -42,6 +46,7 @@ class Division:
     micro_batch_size: int | None = None  # decides accumulate_steps, where only it was set
     average_merges: bool = True
     average_ranks: bool = True
+    chunks: int = 1  # of the model, each of which runs every micro-batch
 
     @classmethod
     def of(cls, strategy: Strategy, pipelined: bool) -> "Division":
@@ -52,23 +57,39 @@ class Division:
             pipeline.micro_batch_size if pipelined and pipeline.micro_batch_size > 1 else None,
             merge.avg or not merge.enable,
             strategy.gradient_scale,
+            (strategy.mesh.pp or pipeline.pp_degree) * pipeline.vpp_degree if pipelined else 1,
         )
 
     def pieces(self, shares: Sequence[int]) -> list[list[Piece]]:
         """For ranks that have these many samples, the same number of pieces each."""
-        steps = self._steps(max(shares))
-        sizes = [[size for merged in even(share, self.merges) for size in even(merged, steps)] for share in shares]
-        used = [micro for micro in range(self.merges * steps) if any(row[micro] for row in sizes)]
-        smallest = min(size for row in sizes for size in row if size)
-        ranks = []
-        for rank, row in enumerate(sizes):
+        largest = max(shares)
+        steps = self._steps(largest)
+        self._check(min(largest, self.merges * steps), len(shares))
+        sizes = {share: self._sizes(share, steps) for share in set(shares)}
+        smallest = min(size for row in sizes.values() for size in row.values())
+
+        @cache  # the ranks' shares have few sizes
+        def row(share: int, summed_rank: int) -> list[Piece]:
             pieces, start = [], 0
-            for micro in used:
-                group = (0 if self.average_ranks else rank, 0 if self.average_merges else micro // steps)
-                pieces.append(Piece(start, row[micro] or smallest, row[micro] > 0, group))
-                start += row[micro]
-            ranks.append(pieces)
-        return ranks
+            for merge, step in sizes[largest]:
+                size = sizes[share].get((merge, step), 0)
+                group = (summed_rank, 0 if self.average_merges else merge)
+                pieces.append(Piece(start, size or smallest, size > 0, group))
+                start += size
+            return pieces
+
+        return [row(share, 0 if self.average_ranks else rank) for rank, share in enumerate(shares)]
+
+    def _sizes(self, share: int, steps: int) -> dict[tuple[int, int], int]:
+        """The micro-batches that get samples, by their merge step and their place in it."""
+        merged = enumerate(even(share, min(share, self.merges)))
+        return {(merge, step): n for merge, size in merged for step, n in enumerate(even(size, min(size, steps)))}
+
+    def _check(self, count: int, ranks: int) -> None:
+        advice = f"raise pipeline.micro_batch_size, or {_FEWER}" if self.micro_batch_size else _FEWER
+        limits.MICRO_BATCHES.check(count, "the batch's micro-batches", advice)
+        limits.ALL_MICRO_BATCHES.check(count * ranks, f"{count:,} micro-batches x {ranks:,} ranks", advice)
+        limits.FORWARD_PASSES.check(count * self.chunks, f"{count:,} micro-batches x {self.chunks:,} chunks", advice)
 
     def _steps(self, share: int) -> int:
         if self.micro_batch_size is None:

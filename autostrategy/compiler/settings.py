@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.compiler.passes import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
@@ -47,6 +48,7 @@ TUNED = ("sharding.enable_tuning", "sharding.tuning_range", "recompute.enable_tu
 
 
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
+    limits.check_world_size(world_size)
     config, pipeline = strategy.mesh, strategy.pipeline
     pp = config.pp or pipeline.pp_degree
     mesh = Mesh(config.dp or max(world_size // (pp * config.mp), 1), pp, config.mp, config.sp)

@@ -1,5 +1,6 @@
 """The arrays of one update."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -7,6 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import paddle
 
+from autostrategy import limits
 from autostrategy.backend import tensors
 from autostrategy.backend.model import Spec
 from autostrategy.compiler.pieces import Piece
@@ -31,6 +33,8 @@ def as_array(item: Any, name: str) -> np.ndarray:
 
 def placeholder(shape: Sequence[int], dtype: str) -> np.ndarray:
     """Zeros that take no memory."""
+    limits.SAMPLES.check(shape[0] if len(shape) else 1, "the first dimension of a spec", error=ModelError)
+    limits.ELEMENTS.check(math.prod(shape), "the shape of a spec", error=ModelError)
     return np.broadcast_to(np.zeros((), dtype), shape)
 
 

@@ -8,6 +8,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.compiler.compile import Compiler
 from autostrategy.compiler.estimate import Figures
@@ -40,6 +41,7 @@ class DryRun(Preview):
         timed: bool = False,
     ) -> None:
         """It calibrates this machine only if `timed`, or if the strategy asks for that or for the planner."""
+        world_size = limits.check_world_size(world_size)
         if world_size < 1 or not 0 <= (rank or 0) < world_size:
             raise StrategyError(f"there is no rank {rank or 0} in a world of {world_size}; ranks count from 0")
         self.rank, self.printer = rank, Printer()

@@ -30,10 +30,13 @@ class Mesh:
         return (at.dp * self.pp + at.pp) * self.mp + at.mp
 
     def ranks(self, rank: int, axis: str, shard_degree: int = 1) -> tuple[int, ...]:
+        return tuple(self.line(rank, axis, shard_degree))
+
+    def line(self, rank: int, axis: str, shard_degree: int = 1) -> range:
         """The ranks along `axis` through `rank`. "shard" and "replica" are the two factors of dp."""
         here = self.coordinates(rank)
         if axis == "world":
-            return tuple(range(self.size))
+            return range(self.size)
         if axis == "shard":
             first = here.dp - here.dp % shard_degree
             axis, line = "dp", range(first, first + shard_degree)
@@ -41,7 +44,8 @@ class Mesh:
             axis, line = "dp", range(here.dp % shard_degree, self.dp, shard_degree)
         else:
             line = range(getattr(self, axis))
-        return tuple(self.rank(here._replace(**{axis: index})) for index in line)
+        start, second, stop = (self.rank(here._replace(**{axis: i})) for i in (line[0], line[0] + line.step, line.stop))
+        return range(start, stop, second - start)
 
     def __str__(self) -> str:
         return f"dp={self.dp} x mp={self.mp} x pp={self.pp}"

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autostrategy import limits
 from autostrategy.errors import ModelError
 from autostrategy.models.text import read_text
 
@@ -54,11 +55,12 @@ class Recipe(ABC):
         return paddle.optimizer.AdamW(self.learning_rate, parameters=model.parameters(), grad_clip=clip)
 
     def _batch(self, batch_size: int | None) -> int:
-        return self._size("--batch-size", self.batch_size if batch_size is None else batch_size)
+        return self._size("--batch-size", self.batch_size if batch_size is None else batch_size, limits.SAMPLES)
 
-    def _size(self, option: str, value: int | None) -> int:
+    def _size(self, option: str, value: int | None, limit: limits.Limit) -> int:
         if value is None or value < 1:
             raise ModelError(f"{self.name}: {option} is {value}; give 1 or more")
+        limit.check(value, option, error=ModelError)
         return value
 
     def _refuse_text(self, data: Path | None) -> None:
@@ -90,7 +92,7 @@ class LanguageRecipe(Recipe):
         return TextWindows(samples, text, length)
 
     def _length(self, seq_len: int | None) -> int:
-        return self._size("--seq-len", self.seq_len if seq_len is None else seq_len)
+        return self._size("--seq-len", self.seq_len if seq_len is None else seq_len, limits.SEQUENCE)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autostrategy import host, limits
 from autostrategy.errors import ModelError
 
+_LESS = "give --data a smaller file"
 _OR_DEFAULT = "or leave out --data to learn Python's language reference"
 
 
@@ -25,7 +27,13 @@ def read_text(data: Path | None, seq_len: int) -> bytes:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        if path.is_file():
+            limits.Limit(host.memory(), "bytes of memory").check(path.stat().st_size, str(path), _LESS, ModelError)
+            return path.read_bytes()
+        with path.open("rb") as stream:
+            text = stream.read(int(limits.STREAM.most) + 1)
+        limits.STREAM.check(len(text), str(path), _LESS, ModelError)
+        return text
     except OSError as error:
         cause = (error.strerror or str(error)).lower()
         raise ModelError(f"{path}: {cause}; give --data a readable text file, {_OR_DEFAULT}") from None

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.sizes import read_bytes
 from autostrategy.strategy import sources
@@ -20,20 +21,20 @@ _REQUIRED = {"memory": "80GiB", "flops": "19.5e12", "within_host.bandwidth": "30
 
 class Link(Section):
     bandwidth: Bytes = setting(0, "Bytes per second that one device can send.")
-    latency: float = setting(1e-5, "Seconds that the smallest message takes.", ge=0)
+    latency: float = setting(1e-5, "Seconds that the smallest message takes.", ge=0, limit=limits.SECONDS)
 
 
 class Cluster(Section):
     name: str = setting("", "What reports call it.")
     device: Literal["cpu", "gpu"] = setting("gpu", "The kind of device to compile for.")
-    hosts: int | None = setting(None, "The number of hosts. Null is as many as it takes.", ge=1)
-    devices: int = setting(8, "Devices in each host.", ge=1)
+    hosts: int | None = setting(None, "The number of hosts. Null is as many as it takes.", ge=1, limit=limits.RANKS)
+    devices: int = setting(8, "Devices in each host.", ge=1, limit=limits.RANKS)
     memory: Bytes = setting(0, "Of one device.")
-    flops: float = setting(0.0, "FLOP/s of one device in float32 products.", gt=0)
-    flops_16bit: float | None = setting(None, "The same in float16 and bfloat16. Null is as in float32.", gt=0)
+    flops: float = setting(0.0, "FLOP/s of one device in float32 products.", ge=1)
+    flops_16bit: float | None = setting(None, "The same in float16 and bfloat16. Null is as in float32.", ge=1)
     memory_bandwidth: Bytes = setting(0, "Bytes per second between a device and its memory.")
-    efficiency: float = setting(0.7, "The share of these rates, and of the links', that real work gets.", gt=0, le=1)
-    op_latency: float = setting(1e-5, "Seconds that the smallest op takes.", ge=0)
+    efficiency: float = setting(0.7, "The share of these rates, and of the links', that real work gets.", ge=1e-6, le=1)
+    op_latency: float = setting(1e-5, "Seconds that the smallest op takes.", ge=0, limit=limits.SECONDS)
     within_host: Link = subsection(Link, "Between the devices of one host.")
     between_hosts: Link = subsection(Link, "Between devices of different hosts.")
     host_memory: Bytes = setting(0, "Of one host, for offload. Without it there is room for all.")

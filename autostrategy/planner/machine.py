@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from autostrategy import __version__, host
+from autostrategy import __version__, host, limits
 from autostrategy.backend import modes
 from autostrategy.cache_lock import cache_lock
 from autostrategy.comm import launched
@@ -49,6 +49,7 @@ def cluster_for(strategy: Strategy, device: str | None) -> Cluster | None:
 
 def prices_for(strategy: Strategy, world_size: int, device: str | None = None, again: bool = False) -> Prices:
     """`again` calibrates afresh."""
+    limits.check_world_size(world_size)
     cluster = cluster_for(strategy, device)
     if cluster is None:
         if device not in (None, modes.device()):

@@ -95,8 +95,9 @@ class Prices:
         return replace(self, rates={**second, **first})
 
     def link(self, ranks: Sequence[int]) -> Link:
+        """Here and below, `ranks` are evenly spaced, so that no price takes longer to work out for more of them."""
         cluster = self.cluster
-        is_local = min(ranks) // cluster.devices == max(ranks) // cluster.devices
+        is_local = ranks[0] // cluster.devices == ranks[-1] // cluster.devices
         return cluster.within_host if is_local or not cluster.between_hosts.bandwidth else cluster.between_hosts
 
     def sending(self, nbytes: float, ranks: Sequence[int]) -> float:
@@ -107,7 +108,7 @@ class Prices:
         bandwidth = link.bandwidth or cluster.host_bandwidth
         if link is cluster.between_hosts and cluster.within_host.bandwidth:
             # The members on one host leave it through all of their adapters at once.
-            hosts = len({rank // cluster.devices for rank in ranks})
+            hosts = min(abs(ranks[-1] // cluster.devices - ranks[0] // cluster.devices) + 1, len(ranks))
             bandwidth = min(bandwidth * len(ranks) // hosts, max(cluster.within_host.bandwidth, bandwidth))
         return link.latency * ceil(log2(len(ranks))) + nbytes / (bandwidth * cluster.efficiency)
 

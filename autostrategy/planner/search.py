@@ -12,6 +12,7 @@ from itertools import pairwise
 from math import ceil, inf
 from typing import Any, NamedTuple
 
+from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Mesh
@@ -284,7 +285,7 @@ class Search:
         if prices.is_local and prices.cluster.device == "cpu" and not self.space.given.planner.memory:
             return None  # they would share the same memory
         larger = (times * size * 2**power // 2 for power in range(7) for times in (3, 4))
-        for ranks in sorted({*range(size + 1, 9), *larger} - {size}):
+        for ranks in sorted({*range(size + 1, 9), *(n for n in larger if n <= limits.RANKS.most)} - {size}):
             with suppress(StrategyError):
                 offer = self._smallest(self._sketch(ranks))
                 is_near = offer is not None and offer.nbytes <= _HOPELESS * self.limit

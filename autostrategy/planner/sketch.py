@@ -113,7 +113,7 @@ class Sketch:
     def _traffic(self, layout: Layout, count: int, size: int, micro: float) -> float:
         prices, mesh, degree = self._prices, layout.mesh, layout.degree
         grads, params = self._state.grad_bytes / mesh.pp, self._state.param_bytes / mesh.pp
-        shard, replica = (mesh.ranks(0, axis, degree) for axis in ("shard", "replica"))
+        shard, replica = (mesh.line(0, axis, degree) for axis in ("shard", "replica"))
         scatter, gather = (prices.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
         once = prices.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
         once += scatter * (layout.stage == 1)
@@ -121,7 +121,7 @@ class Sketch:
         if prices.overlaps:
             each = max(each - micro, _UNHIDDEN * each)
             once = max(once - micro / 2, _UNHIDDEN * once)
-        sending = prices.sending(size * self._boundary, mesh.ranks(0, "pp")[:: max(mesh.pp - 1, 1)])
+        sending = prices.sending(size * self._boundary, mesh.line(0, "pp")[:: max(mesh.pp - 1, 1)])
         sends = 2 * (mesh.pp - 1) + (0 if prices.overlaps else 2 * count * layout.virtual)
         return count * each + once + gather * (layout.stage in (1, 2)) + sends * sending
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import product
-from math import ceil
+from math import ceil, isqrt
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.compiler.settings import TUNED, mesh_for
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
@@ -47,6 +48,14 @@ class Layout:
     def chunks(self) -> int:
         return self.mesh.pp * self.virtual
 
+    def is_within_limits(self, share: int) -> bool:
+        count = min(self.micro_batches, share)
+        return (
+            count <= limits.MICRO_BATCHES.most
+            and count * self.mesh.dp <= limits.ALL_MICRO_BATCHES.most
+            and count * self.chunks <= limits.FORWARD_PASSES.most
+        )
+
 
 @dataclass(frozen=True)
 class Model:
@@ -59,7 +68,8 @@ class Model:
 
 
 def divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+    small = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
 
 
 def completed(given: Strategy, chosen: Mapping[str, Any]) -> Strategy:
@@ -144,7 +154,9 @@ class Space:
         for state, schedule, counts in product(
             self._states(mesh), self._schedules(mesh, model), self._counts(mesh, model)
         ):
-            yield Layout(mesh, *state[:2], *schedule, *counts, *state[2:])
+            layout = Layout(mesh, *state[:2], *schedule, *counts, *state[2:])
+            if layout.is_within_limits(self.share(mesh, model)):
+                yield layout
 
     def _is_pipelined(self, mesh: Mesh) -> bool:
         return mesh.pp > 1 or self.fixed.get("pipeline.enable", any(f in self.fixed for f in _SCHEDULE_FIELDS))

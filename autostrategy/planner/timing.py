@@ -27,7 +27,7 @@ class Meter:
         self._prices, self._graph, self._mesh = prices.under(graph), graph, mesh
         self._held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
         rank = mesh.rank(Coordinates(0, stage, 0))
-        self._ranks = cache(lambda axis: mesh.ranks(rank, axis, graph.placement.shard_degree))
+        self._ranks = cache(lambda axis: mesh.line(rank, axis, graph.placement.shard_degree))
 
     def __call__(self, op: Op, without: frozenset[Value] = frozenset()) -> tuple[float, float]:
         """The seconds in which an op computes, and in which it moves data."""

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.sizes import read_bytes
 from autostrategy.strategy.section import Rules, Section
 from autostrategy.strategy.values import Pattern, inert, setting
@@ -65,7 +66,8 @@ class FusedLinearPromotionConfig(Section):
 
 
 def _size(size: Any) -> str:
-    read_bytes(size)
+    if problem := limits.INTEGER.problem(read_bytes(size)):
+        raise ValueError(f"{problem}; lower it")
     return str(size)
 
 
@@ -80,8 +82,10 @@ class PlannerConfig(Section):
 
 class TuningConfig(Section):
     enable: bool = setting(False, "Time the planner's best few strategies at the first update, and choose the fastest.")
-    profile_start_step: int = setting(1, "First timed step of each candidate, counting from 0.", ge=0)
-    profile_end_step: int = setting(1, "Last timed step of each candidate.", ge=0)
+    profile_start_step: int = setting(
+        1, "First timed step of each candidate, counting from 0.", ge=0, limit=limits.TUNING_STEPS
+    )
+    profile_end_step: int = setting(1, "Last timed step of each candidate.", ge=0, limit=limits.TUNING_STEPS)
     run_after_tuning: bool = setting(True, "Go on to train with the winner; false only reports it.")
     debug: bool = setting(False, "Report each candidate in detail.")
 

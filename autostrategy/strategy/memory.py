@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.strategy.section import Rules, Section, subsection
 from autostrategy.strategy.values import Index, Pattern, setting
 
@@ -64,13 +65,13 @@ class _OffloadTarget(Section):
 
 
 class OffloadParamConfig(_OffloadTarget):
-    buffer_count: int = setting(5, "Staging buffers.", ge=0)
+    buffer_count: int = setting(5, "Staging buffers.", ge=0, limit=limits.BUFFERS)
     buffer_size: int = setting(100_000_000, "Most elements in one staging buffer.", ge=0)
     max_in_cpu: int = setting(1_000_000_000, "Elements that may stay in host memory with nvme.", ge=0)
 
 
 class OffloadOptimizerConfig(_OffloadTarget):
-    buffer_count: int = setting(4, "Staging buffers.", ge=0)
+    buffer_count: int = setting(4, "Staging buffers.", ge=0, limit=limits.BUFFERS)
     pipeline_read: bool = setting(False, "Read the next tile while this one updates.")
     pipeline_write: bool = setting(False, "Write the last tile while this one updates.")
     fast_init: bool = setting(False, "Start the state as sparse files of zeros.")

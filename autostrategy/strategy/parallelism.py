@@ -4,15 +4,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from autostrategy import limits
 from autostrategy.strategy.section import Section
 from autostrategy.strategy.values import Index, Pattern, inert, setting
 
 
 class MeshConfig(Section):
-    dp: int | None = setting(None, "Data-parallel size. Null takes the ranks that mp and pp leave.", ge=1)
-    mp: int = setting(1, "Tensor-parallel size: the ranks over which each weight is split.", ge=1)
+    dp: int | None = setting(
+        None, "Data-parallel size. Null takes the ranks that mp and pp leave.", ge=1, limit=limits.RANKS
+    )
+    mp: int = setting(1, "Tensor-parallel size: the ranks over which each weight is split.", ge=1, limit=limits.RANKS)
     pp: int | None = setting(
-        None, "Pipeline stages; above 1 it turns the pipeline on. Null follows pipeline.pp_degree.", ge=1
+        None,
+        "Pipeline stages; above 1 it turns the pipeline on. Null follows pipeline.pp_degree.",
+        ge=1,
+        limit=limits.RANKS,
     )
     sp: bool = setting(False, "Also split the sequence dimension over the mp ranks.")
 
@@ -55,7 +61,7 @@ class ShardingConfig(Section):
 
 class GradientMergeConfig(Section):
     enable: bool = setting(False, "Accumulate gradients over pieces of the batch before each update.")
-    k_steps: int = setting(1, "Pieces into which each batch is split.", ge=1)
+    k_steps: int = setting(1, "Pieces into which each batch is split.", ge=1, limit=limits.MICRO_BATCHES)
     avg: bool = setting(True, "Average the pieces' gradients; false sums them.")
 
 
@@ -64,15 +70,18 @@ class PipelineConfig(Section):
     schedule_mode: Literal["FThenB", "1F1B", "Eager1F1B", "VPP", "ZBH1", "ZBVPP"] = setting(
         "1F1B", "The order in which a stage runs forward and backward passes."
     )
-    pp_degree: int = setting(1, "Pipeline stages, where mesh.pp is null.", ge=1)
-    vpp_degree: int = setting(1, "Model chunks on each stage, for VPP and ZBVPP.", ge=1)
+    pp_degree: int = setting(1, "Pipeline stages, where mesh.pp is null.", ge=1, limit=limits.RANKS)
+    vpp_degree: int = setting(1, "Model chunks on each stage, for VPP and ZBVPP.", ge=1, limit=limits.CHUNKS)
     vpp_seg_method: Pattern = setting(
         "", "Pattern for a layer's class name or path. Only such layers start a stage; empty lets the graph decide."
     )
     micro_batch_size: int = setting(
-        1, "Samples in a micro-batch. Above 1, it sets the number of them if accumulate_steps is 1.", ge=1
+        1,
+        "Samples in a micro-batch. Above 1, it sets the number of them if accumulate_steps is 1.",
+        ge=1,
+        limit=limits.SAMPLES,
     )
-    accumulate_steps: int = setting(1, "Micro-batches in each update.", ge=1)
+    accumulate_steps: int = setting(1, "Micro-batches in each update.", ge=1, limit=limits.MICRO_BATCHES)
     generation_batch_size: int = inert(1, "predict divides a batch as training does", ge=1)
     enable_send_recv_overlap: bool = setting(False, "Send and receive between stages while computing.")
     job_schedule_profiler_start: int = inert(-1, "profiler.trace_path gives the trace", ge=-1)
@@ -120,4 +129,4 @@ class SPOptimizationConfig(Section):
 
 class DatasetConfig(Section):
     enable: bool = setting(False, "Read an iterable dataset in shards.")
-    num_shards: int = setting(1, "Shards of the iterable dataset.", ge=1)
+    num_shards: int = setting(1, "Shards of the iterable dataset.", ge=1, limit=limits.RANKS)

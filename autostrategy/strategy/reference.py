@@ -46,7 +46,7 @@ def _section_schema(kind: type[Section]) -> dict[str, Any]:
     for name, field in kind.model_fields.items():
         inner, container = section_type(field.annotation), get_origin(field.annotation)
         if inner is None:
-            schema = value_type(kind, name).adapter.json_schema() | {"default": field.default}
+            schema = value_type(kind, name).schema() | {"default": field.default}
             if name in _OTHER_CHOICES:
                 schema["enum"] = schema["enum"] + _OTHER_CHOICES[name]
         elif container is list:
@@ -74,7 +74,7 @@ def _tables(kind: type[Section], path: str, summary: str) -> Iterator[str]:
             suffix = {list: "[]", dict: ".NAME"}.get(get_origin(field.annotation), "")  # type: ignore[arg-type]
             nested.append((inner, f"{path}.{name}{suffix}".lstrip("."), meaning))
         else:
-            values = describe(value_type(kind, name).adapter.json_schema())
+            values = describe(value_type(kind, name).schema())
             rows.append(f"| `{name}` | `{json.dumps(field.default)}` | {values} | {meaning} |")
     yield f"{'###' if '.' in path else '##'} `{path}`\n\n{summary}\n" if path else "## Top level\n"
     if rows:

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_origin
 
 from pydantic import PrivateAttr
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats, sources
 from autostrategy.strategy.compression import CompressionTrainingConfig
@@ -59,9 +60,11 @@ class Strategy(Section):
     return_numpy: bool = setting(True, "Return fetched values as NumPy arrays rather than tensors.")
     all_ranks: bool = inert(False, "every rank compiles the whole graph")
     split_data: bool = setting(True, "Split each batch over the ranks; false if each brings its own share.")
-    seed: int | None = setting(None, "Seed for dropout and other random ops.", ge=0)
+    seed: int | None = setting(None, "Seed for dropout and other random ops.", ge=0, limit=limits.SEED)
     reinit: bool = inert(False, "training starts from the weights that the model holds")
-    timeout: float = setting(1800.0, "Seconds that a rank waits for another before the job fails.", gt=0)
+    timeout: float = setting(
+        1800.0, "Seconds that a rank waits for another before the job fails.", gt=0, limit=limits.SECONDS
+    )
     passes: list[str] = setting(
         [], "Your own passes, by their registered names, to run in this order. They leave the fusions as they are."
     )
@@ -160,6 +163,9 @@ class Strategy(Section):
         stages, degree = self.mesh.pp, self.pipeline.pp_degree
         if stages is not None and degree not in (1, stages):
             yield "mesh.pp", f"is {stages}, but pipeline.pp_degree is {degree}; set only one of them"
+        ranks = (self.mesh.dp or 1) * self.mesh.mp * (stages or degree)
+        if problem := limits.RANKS.problem(ranks):
+            yield "mesh", f"dp x mp x pp = {problem}; make an axis smaller"
         sharding = self.sharding
         if self.offload.param.device != "none" and not (sharding.enable and sharding.stage == 3):
             yield "offload.param.device", "needs sharded parameters; set sharding: {enable: true, stage: 3}"

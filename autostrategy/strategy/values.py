@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from autostrategy.limits import INTEGER, NUMBER, Limit
 from autostrategy.strategy.parsing import scalar
 from autostrategy.strategy.tree import Node, Place, nearest
 
@@ -24,14 +25,20 @@ _TYPE_NAMES = {
 _BOUNDS = {"minimum": ">=", "exclusiveMinimum": ">", "maximum": "<=", "exclusiveMaximum": "<"}
 
 
-def setting(default: Any, help: str, **limits: Any) -> Any:
-    """Declare a field. `limits` are pydantic's: ge, gt, le, lt, min_length, max_length."""
-    return Field(default=default, description=help, **limits)
+def setting(default: Any, help: str, limit: Limit | None = None, **bounds: Any) -> Any:
+    """Declare a field. `bounds` are pydantic's: ge, gt, le, lt, min_length, max_length.
+
+    Bounds say what the value can mean; `limit` says how large a size we take on.
+    """
+    field = Field(default=default, description=help, **bounds)
+    if limit is not None:
+        field.metadata.append(limit)
+    return field
 
 
-def inert(default: Any, why: str, source: str = "Paddle", **limits: Any) -> Any:
+def inert(default: Any, why: str, source: str = "Paddle", **bounds: Any) -> Any:
     """Declare a field that Paddle or DeepSpeed has and that changes nothing here."""
-    return setting(default, f"Accepted for {source}'s sake, with no effect: {why}.", **limits)
+    return setting(default, f"Accepted for {source}'s sake, with no effect: {why}.", **bounds)
 
 
 def _compiles(pattern: str) -> str:
@@ -85,13 +92,26 @@ class ValueType:
     def __init__(self, hint: Any) -> None:
         self.hint = hint
         self.adapter: TypeAdapter[Any] = TypeAdapter(hint, config={"strict": True, "allow_inf_nan": False})
+        self.limit = next((item for item in get_args(hint) if isinstance(item, Limit)), None)
 
     def read(self, node: Node) -> tuple[Any, list[tuple[Place, str]]]:
         """The normalised value, or what is wrong with it."""
         try:
-            return self.adapter.validate_python(loosen(node.plain(), self.hint)), []
+            value = self.adapter.validate_python(loosen(node.plain(), self.hint))
         except ValidationError as error:
             return None, [self._explain(detail, node) for detail in error.errors()]
+        for item in value if isinstance(value, list) else [value]:
+            limit = self.limit or {int: INTEGER, float: NUMBER}.get(type(item))
+            if limit and item and (problem := limit.problem(item)):
+                return None, [(node.place, f"{problem}; lower it")]
+        return value, []
+
+    def schema(self) -> dict[str, Any]:
+        """The JSON Schema, with the field's own limit as its maximum."""
+        schema = self.adapter.json_schema()
+        if self.limit:
+            schema.get("anyOf", [schema])[0]["maximum"] = self.limit.most
+        return schema
 
     def _explain(self, detail: Any, node: Node) -> tuple[Place, str]:
         for index in detail["loc"]:
@@ -124,8 +144,12 @@ def describe(schema: dict[str, Any]) -> str:
         count = f"{size} " if size else "one or more " if schema.get("minItems") else ""
         plural = re.sub(r"^an? (\w+)", r"\1s", describe(schema["items"]))
         return f"a list of {count}{plural}"
-    bounds = " and ".join(f"{sign} {schema[key]:g}" for key, sign in _BOUNDS.items() if key in schema)
+    bounds = " and ".join(f"{sign} {_bound(schema[key])}" for key, sign in _BOUNDS.items() if key in schema)
     return f"{_TYPE_NAMES.get(kind, 'null' if kind == 'null' else 'a mapping')} {bounds}".strip()
+
+
+def _bound(number: float) -> str:
+    return str(number) if isinstance(number, int) else f"{number:g}"
 
 
 def show(value: Any) -> str:

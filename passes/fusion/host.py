@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
-from autostrategy import host, kernels
+from autostrategy import host, kernels, limits
 from autostrategy.compiler.passes import Context, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Primitive
@@ -22,8 +22,9 @@ _LARGEST_KEPT = 1 << 25  # the most that glibc accepts
 def thread_count(quota: Path = host.CPU_QUOTA) -> int:
     """This rank's share of the cores that the process may use."""
     if asked := os.environ.get(THREADS):
-        if not asked.isdecimal() or int(asked) < 1:
+        if not asked.isdecimal() or float(asked) < 1:
             raise StrategyError(f"{THREADS} is {asked!r}; set it to a number of threads, 1 or more, or unset it")
+        limits.THREADS.check(float(asked), THREADS, "lower it, or unset it")
         return int(asked)
     return max(host.cores(quota) // int(os.environ.get("PADDLE_LOCAL_SIZE") or 1), 1)
 

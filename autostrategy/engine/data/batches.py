@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.backend import loaders, modes
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import readers, workers
@@ -21,6 +22,7 @@ def check_counts(**counts: Any) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
             raise ModelError(f"{name} is {count!r}; give a whole number of at least 1")
+        (limits.SAMPLES if name == "batch_size" else limits.INTEGER).check(count or 0, name, error=ModelError)
 
 
 def eagerly(batches: Iterator[Batch]) -> Iterator[Batch]:
