@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from autostrategy.errors import LaunchError
+from autostrategy.terminal import escaped
 
 # What keeps a rank from joining another job that has the same port.
 JOB = "AUTOSTRATEGY_JOB"
@@ -219,7 +220,7 @@ def _master(
         return LaunchError(
             f"this process is rank {rank} of {size} ({launcher.rank}, {launcher.size}), but {cause}.\n"
             f"Start it as follows, with your launcher's other options, and the address of rank 0's host for ADDRESS:\n"
-            f"  {command}\n"
+            f"  {escaped(command)}\n"
             "If each process is meant to train alone, set PADDLE_TRAINERS_NUM=1."
         )
 

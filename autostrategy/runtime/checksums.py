@@ -8,12 +8,13 @@ import xxhash
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.plan import Step
+from autostrategy.errors import PrintableError
 from autostrategy.graph import Graph, Op, Value
 
 CHECK_VALUES = "AUTOSTRATEGY_CHECK_VALUES"
 
 
-class OverwrittenError(RuntimeError):
+class OverwrittenError(PrintableError, RuntimeError):
     """A value does not hold what its op gave."""
 
 

@@ -22,7 +22,7 @@ def check_counts(**counts: Any) -> None:
     for name, count in counts.items():
         if count is not None and (not isinstance(count, numbers.Integral) or count < 1):
             raise ModelError(f"{name} is {count!r}; give a whole number of at least 1")
-        (limits.SAMPLES if name == "batch_size" else limits.INTEGER).check(count or 0, name, error=ModelError)
+        (limits.SAMPLES if name == "batch_size" else limits.INTEGER).check(int(count or 0), name, error=ModelError)
 
 
 def eagerly(batches: Iterator[Batch]) -> Iterator[Batch]:

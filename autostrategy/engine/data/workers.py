@@ -20,6 +20,7 @@ from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
 from autostrategy.engine.data.team import Team, batch_of, inputs_in
 from autostrategy.errors import ModelError
+from autostrategy.terminal import Lines
 
 
 class _Task(NamedTuple):
@@ -52,7 +53,7 @@ def _read(source: Source, task: _Task) -> Result:
 def _batch(result: Result) -> Batch:
     arrays, report = result
     if "error" in report:
-        raise ModelError(report["error"])
+        raise ModelError(Lines.of(report["error"].split("\n")))
     return batch_of(arrays, report["inputs"])
 
 
@@ -135,7 +136,7 @@ def _received(team: Team, indices: Indices, owner: int, result: Result) -> Resul
     reports = team.exchange(report | {"order": samples.checksum(indices)})
     for each in reports:
         if "error" in each:
-            raise ModelError(each["error"])
+            raise ModelError(Lines.of(each["error"].split("\n")))
     for key, what in (("order", "order of samples"), ("probes", "first sample")):
         if other := next((rank for rank, each in enumerate(reports) if each[key] != reports[0][key]), 0):
             raise agreement.different_batches(f"rank {other} has another {what} than rank 0")
