@@ -73,11 +73,11 @@ class State(Source):
             self.depot.close()
             raise StrategyError(str(error)) from None
         self._values: dict[str, Tensor] = {}
+        self.writes = Writes(weakref.proxy(self))  # a cycle would put off freeing the state
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
         self.dormant: dict[str, Dormant] = {}
         for weight in list(model.weights.values()):
             self._take(weight, source)
-        self.writes = Writes(weakref.proxy(self))  # a cycle would put off freeing the state
         self.writes.settle()
         host.trim()
 
@@ -99,6 +99,7 @@ class State(Source):
                         held.park(slot, depot, offload)
             finally:
                 self._show(held)
+        self.writes.settle()
         host.trim()
 
     def reload(self, only: str | None = None) -> None:
@@ -136,6 +137,8 @@ class State(Source):
         _check_fit(weight, whole)
         if held:
             self._write(name, whole)
+        else:
+            self.writes.forget(name)
 
     def _write(self, name: str, whole: Tensor) -> None:
         self.writes.add(name, whole)
@@ -165,6 +168,7 @@ class State(Source):
 
     def _share(self, weight: Weight) -> None:
         """The model's own copy of a bucketed weight follows ours where that is whole, and is released otherwise."""
+        self.writes.reset()
         held = self.holder(weight.name)
         is_whole = held and held.specs[held.exact] == (weight.dtype, False) and self.split(weight.name) is None
         if held and is_whole and held.exact not in held.parked:

@@ -31,10 +31,16 @@ class Writes:
 
     def __init__(self, state: "State") -> None:
         self._state = state
-        self._known: dict[str, bytes] = {}  # the samples of the shared weights, as the engine left them
+        self._windows: list[list[Tensor]] | None = None  # on the samples of the shared weights, by type
+        self._places: dict[str, slice] = {}
+        self._known = np.empty(0)  # those samples, joined, as they were last seen
         self._written: dict[str, Sample] = {}
 
-    def _shared(self) -> dict[str, bytes]:
+    def reset(self) -> None:
+        """Let go of the windows, as a weight is about to be shared or released."""
+        self._windows, self._places = None, {}
+
+    def _open_windows(self) -> list[list[Tensor]]:
         state = self._state
         by_type: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for held in state.held.values() if state.axes.world.size > 1 else ():
@@ -43,35 +49,42 @@ class Writes:
                     start, stop = _sampled(member.end - member.offset)
                     slot = held.slot(held.exact)
                     by_type[slot.dtype][name] = slot.read(member.offset + start, member.offset + stop)
-        found = {}
+        at = 0
         for windows in by_type.values():
-            values, at = tensors.to_numpy(paddle.concat(list(windows.values()))).astype("float64"), 0
             for name, window in windows.items():
-                found[name], at = values[at : at + window.size].tobytes(), at + window.size
-        return found
+                self._places[name], at = slice(at, at + window.shape[0]), at + window.shape[0]
+        return [list(windows.values()) for windows in by_type.values()]
 
     def settle(self) -> None:
         """The weights as they are now are the engine's own work."""
-        self._known = self._shared()
+        if self._windows is None:
+            self._windows = self._open_windows()
+        if self._windows:
+            self._known = np.concatenate([tensors.to_numpy(paddle.concat(windows)) for windows in self._windows])
 
     def look(self) -> None:
         """Find the shared weights that have changed since."""
-        before, self._known = self._known, self._shared()
-        for name, sample in self._known.items():
-            if before.get(name, sample) != sample:
-                self._written[name] = np.frombuffer(sample).tolist()
+        before, places = self._known, dict(self._places)
+        self.settle()
+        for name, place in places.items() if before.tobytes() != self._known.tobytes() else ():
+            if before[place].tobytes() != self._known[place].tobytes():
+                self._written[name] = self._known[place].tolist()
 
     def add(self, name: str, whole: Tensor) -> None:
         if self._state.axes.world.size > 1:
             flat = whole.reshape([-1])
             self._written[name] = tensors.to_numpy(tensors.window(flat, *_sampled(flat.shape[0]))).tolist()
 
+    def forget(self, name: str) -> None:
+        """It has changed again, to values that this rank does not know."""
+        self._written.pop(name, None)
+
     def _report(self, name: str) -> Sample | None:
         """Empty for a part that was not written, and None where this rank has nothing of the weight."""
         if name in self._written:
             return self._written[name]
-        if name in self._known:
-            return np.frombuffer(self._known[name]).tolist()
+        if name in self._places:
+            return self._known[self._places[name]].tolist()
         return [] if self._state.holder(name) else None
 
     def compare(self) -> None:

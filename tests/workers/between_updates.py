@@ -93,6 +93,17 @@ def writes_take_effect(strategy):
     assert_writes_take_effect(strategy)
 
 
+@case(2)
+def writes_before_and_after_parking_both_count():
+    model = MLP_TASK.build()
+    engine = engine_on(MLP_TASK, model, sgd(model), PP)
+    engine.step(*BATCH)
+    model[0].bias.set_value(np.ones(12, "float32"))
+    engine.offload_states(nvme_path=tempfile.gettempdir())
+    model[0].bias.scale_(3.0)
+    assert (engine.state_dict()["0.bias"] == 3).all()
+
+
 @case(2, dp={}, stage3=sharded(3), mp=MP, pp=PP)
 def a_write_on_one_rank_is_refused_until_all_make_it(strategy):
     model = MLP_TASK.build()
