@@ -168,3 +168,11 @@ def test_without_a_recorded_age_the_name_and_the_time_must_both_say_older(saves,
     os.utime(*manifest.shard_files(saves / name), (written, written))
     series.prune(saves, 1)
     assert series.find(saves).name == newest and name in names(saves)
+
+
+def test_a_save_does_not_read_the_earlier_ones(saves, monkeypatch):
+    read, folders = manifest.read, []
+    monkeypatch.setattr(manifest, "read", lambda folder: folders.append(folder.name) or read(folder))
+    fit(saves, 9)
+    assert folders.count("epoch0") <= 2 and "epoch3" not in folders
+    assert [serial for serial, _ in series.saved(saves)] == [1, 2, 3, *range(4, 11)]

@@ -46,7 +46,7 @@ class Fit:
     at: Position
 
     def __post_init__(self) -> None:
-        self.history = History()
+        self.history, self._serial = History(), 0
         self._group = self.session.axes.group("world")
         self._data = [self.batches] if self.valid is None else [self.batches, self.valid]
         self._at_epoch_start = self._drawn()
@@ -200,6 +200,6 @@ class Fit:
     def _save(self, name: str) -> None:
         folder, keep = self.saves.folder, self.saves.keep
         if folder is not None:
-            serial = self._newest()[0] + 1
-            checkpoints.save(self.session, folder / name, {"serial": serial, **self.position()})
+            self._serial = (self._serial or self._newest()[0]) + 1  # the folder is ours, so it is read only once
+            checkpoints.save(self.session, folder / name, {"serial": self._serial, **self.position()})
             on_first(self._group, f"pruning {folder}", lambda: series.prune(folder, keep))
