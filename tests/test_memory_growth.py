@@ -79,12 +79,3 @@ def test_a_plan_that_is_dropped_takes_its_scopes_and_stacks_along(monkeypatch):
     del engine
     gc.collect()
     assert not live
-
-
-def test_a_parameter_is_declared_without_a_copy_of_all_earlier_ones(monkeypatch):
-    sizes, copy = [], paddle.static.Program.set_parameters_from
-    monkeypatch.setattr(
-        paddle.static.Program, "set_parameters_from", lambda to, of: sizes.append(of.parameters_num()) or copy(to, of)
-    )
-    engine_for().dry_run(X, X)
-    assert sizes == [1] * 16

@@ -4,6 +4,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import paddle
@@ -14,7 +15,7 @@ from autostrategy.backend.model import Model, Scope, Spec, ancestry, state_sourc
 from autostrategy.backend.nests import leaves, loss_arguments, loss_in, own_loss
 from autostrategy.backend.scope import ScopeWeight
 from autostrategy.backend.shapes import specialise
-from autostrategy.backend.shortcuts import quick_tracing
+from autostrategy.backend.shortcuts import quick_tracing, without_layer_labels
 from autostrategy.backend.weights import EagerWeight, Weight
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
@@ -33,6 +34,7 @@ class LayerModel(Model):
         super().__init__()
         self._call, self._loss, self._is_trained = layer, loss, bool(also)
         self._by_identity: dict[Hashable, Weight] = {}
+        self._captured = self._counted = 0  # weights without a key, among the first so many
         self._roots = [(p, root) for p, root in (("", layer), ("loss", loss)) if isinstance(root, paddle.nn.Layer)]
         self._layers = {
             id(sublayer): (path, sublayer)
@@ -70,11 +72,17 @@ class LayerModel(Model):
 
     def _adopt(self, name: str | None, tensor: Any, owners: Sequence[Any] = ()) -> Weight:
         if _identity(tensor) not in self._by_identity:
-            name = name or f"captured.{sum(known.startswith('captured.') for known in self.weights)}"
+            name = name or self._next_captured()
             is_static = isinstance(tensor, paddle.pir.Value)
             weight = ScopeWeight(name, tensor, self._startup) if is_static else EagerWeight(name, tensor, owners)
             self.weights[name] = self._by_identity[_identity(tensor)] = weight
         return self._by_identity[_identity(tensor)]
+
+    def _next_captured(self) -> str:
+        added = islice(reversed(self.weights), len(self.weights) - self._counted)
+        self._captured += sum(name.startswith("captured.") for name in added)
+        self._counted = len(self.weights)
+        return f"captured.{self._captured}"
 
     def condition(self) -> Hashable:
         flags = tuple((w.frozen, w.has_gradient_hooks()) for w in self.weights.values() if w.is_parameter)
@@ -196,7 +204,7 @@ class LayerModel(Model):
         block = program.global_block()
         before = {op.id() for op in block.ops}
         try:
-            with modes.building(program):
+            with modes.building(program), without_layer_labels():
                 feeds = [paddle.static.data(f"batch{i}", list(s.shape), s.dtype) for i, s in enumerate(specs)]
                 results = forward(feeds)
             # A buffer that was computed in the layer's constructor is an op of the program, not a variable.

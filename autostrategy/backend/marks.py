@@ -22,6 +22,18 @@ def last_op_id() -> int:
     return -1 if block.empty() else int(block.back().id())
 
 
+def _newest_first(block: Any) -> Iterator[Any]:
+    """Listing `block.ops` for each marked region would take time quadratic in the model's depth."""
+    current = pir.get_current_insertion_point()
+    pir.set_insertion_point_to_block_end(block)
+    cursor = pir.get_current_insertion_point()
+    pir.set_insertion_point(current)
+    while not block.empty():
+        yield (op := cursor.prev())
+        if op.id() == block.front().id():
+            return
+
+
 def mark(op: Any, key: str, text: str) -> None:
     """Of two marks with one key, the one that was made later, and so is further out, counts."""
     earlier = list(op.attrs()[MARKS]) if op.has_attr(MARKS) else []
@@ -53,7 +65,7 @@ def marking(key: str, text: str) -> Iterator[None]:
         return
     before = last_op_id()
     yield
-    for op in reversed(_block().ops):
+    for op in _newest_first(_block()):
         if op.id() <= before or op.name() == "builtin.parameter":
             break
         mark(op, key, text)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from types import CellType, CodeType, FunctionType
 from typing import Any
@@ -94,9 +94,7 @@ def _looking_up(is_unsupported: Callable[[Any], bool]) -> Callable[[Any], bool]:
 def quick_tracing() -> Iterator[None]:
     """Within, tracing takes time in proportion to the model's depth, and gives the same ops."""
     translator = program_translator.FunctionCache
-    replacements = [
-        # It lists all ops of the program twice for each layer, to label them with what the graph does not read.
-        (layers, "name_struct", nullcontext),
+    replacements: list[tuple[Any, str, Any]] = [
         # It searches all of NumPy for each callee.
         (convert_call_func, "is_unsupported", _once_for_each_code(_looking_up(convert_call_func.is_unsupported))),
         (convert_call_func, "get_module_functions", lambda module: []),
@@ -105,12 +103,22 @@ def quick_tracing() -> Iterator[None]:
         (translator, "_convert", _translating_once(translator._convert)),
         (paddle.pir.core, "create_parameter", create_parameter),
     ]
+    with _replaced(replacements), without_layer_labels(), short_stacks():
+        yield
+
+
+def without_layer_labels() -> AbstractContextManager[None]:
+    """Paddle lists all ops of the program twice for each layer, to label them with what the graph does not read."""
+    return _replaced([(layers, "name_struct", nullcontext)])
+
+
+@contextmanager
+def _replaced(replacements: list[tuple[Any, str, Any]]) -> Iterator[None]:
     originals = [(module, name, getattr(module, name)) for module, name, _ in replacements]
     try:
         for module, name, replacement in replacements:
             setattr(module, name, replacement)
-        with short_stacks():
-            yield
+        yield
     finally:
         for module, name, original in originals:
             setattr(module, name, original)
