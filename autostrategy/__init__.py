@@ -3,7 +3,8 @@
 import contextlib
 import warnings
 
-from autostrategy import errors, launchers, lifetime
+from autostrategy import errors
+from autostrategy.launch import launchers, lifetime
 
 __version__ = "0.1.0"
 

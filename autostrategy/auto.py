@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from autostrategy import blas
 from autostrategy.errors import CheckpointError, ModelError, StrategyError
 from autostrategy.strategy import Strategy
+from autostrategy.utils import blas
 
 if TYPE_CHECKING:
     from autostrategy.annotations.fetch import fetch
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from autostrategy.annotations.regions import amp_guard, exclude_ops_in_recompute, recompute
     from autostrategy.annotations.seed import parallel_manual_seed
     from autostrategy.annotations.shard import shard_op, shard_tensor
-    from autostrategy.compiler.passes import Pass, PassManager, new_pass, register_pass
+    from autostrategy.compiler.pass_manager import Pass, PassManager, new_pass, register_pass
     from autostrategy.engine.engine import Engine
     from autostrategy.engine.static import parallelize
 
@@ -48,7 +48,7 @@ _LAZY = {
     "annotations.mesh": ("ProcessMesh", "create_mesh", "get_mesh", "set_mesh"),
     "annotations.shard": ("shard_op", "shard_tensor"),
     "annotations.seed": ("parallel_manual_seed",),
-    "compiler.passes": ("Pass", "PassManager", "new_pass", "register_pass"),
+    "compiler.pass_manager": ("Pass", "PassManager", "new_pass", "register_pass"),
     "engine.engine": ("Engine",),
     "engine.static": ("parallelize",),
 }

@@ -1,6 +1,6 @@
 """The errors that mean bad input rather than a fault in the library."""
 
-from autostrategy.terminal import Lines
+from autostrategy.utils.terminal import Lines
 
 
 class PrintableError(Exception):

@@ -12,7 +12,7 @@ import time
 
 import numpy as np
 
-from autostrategy.launch import launch
+from autostrategy.launch.local import launch
 
 LIMIT = 0.01
 
@@ -43,10 +43,10 @@ def measure(updates):
     import paddle
 
     from autostrategy import auto
-    from autostrategy.engine import agreement
+    from autostrategy.engine import rank_checks
 
     checks, steps, worst = [], [], 0.0
-    agreement.same_batch = timed(agreement.same_batch, checks)
+    rank_checks.same_batch = timed(rank_checks.same_batch, checks)
     for name, model, loss, *batch in workloads():
         optimizer = paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
         step = timed(auto.Engine(model, loss, optimizer, strategy={"fused_passes": {"enable": True}}).step, steps)

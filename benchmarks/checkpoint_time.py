@@ -22,7 +22,7 @@ import numpy as np
 import paddle
 
 from autostrategy import auto
-from autostrategy.checkpoint import plain
+from autostrategy.checkpoint import weights_file
 
 WIDTH, BLOCK = 512, 1 << 22
 SAVE_LIMIT = GROWTH_LIMIT = 2
@@ -63,7 +63,7 @@ def rows(mib, folder):
     yield "state_dict()", engine.state_dict, weights.copy
     yield "the model's numpy()", lambda: [weight.numpy() for weight in model.parameters()], weights.copy
     yield "inference model", partial(engine.save, folder / "inference", training=False), write_weights
-    yield "export", partial(plain.export, saved, folder / "weights.safetensors"), write_weights
+    yield "export", partial(weights_file.export, saved, folder / "weights.safetensors"), write_weights
     yield "load", partial(engine.load, saved), partial(read, folder / "state")
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
-from autostrategy.launch import launch
+from autostrategy.launch.local import launch
 from autostrategy.models.text import read_text
 
 HERE = Path(__file__).resolve().parent

@@ -17,7 +17,7 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
-from autostrategy.launch import launch
+from autostrategy.launch.local import launch
 from autostrategy.models import recipe
 from autostrategy.models.recipes import GPTRecipe
 from autostrategy.strategy import Strategy

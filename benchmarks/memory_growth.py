@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 import yaml
 
-from autostrategy.launch import launch
+from autostrategy.launch.local import launch
 from autostrategy.models.recipes import GPTRecipe
 
 GPT = GPTRecipe(name="gpt", learning_rate=1e-4, vocab=32, width=16, heads=2, layers=2, batch_size=4, seq_len=8)

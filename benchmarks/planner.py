@@ -24,11 +24,11 @@ from autostrategy import auto
 from autostrategy.backend import tensors
 from autostrategy.calibrate.ops import Probing
 from autostrategy.comm import world
-from autostrategy.compiler.preview import Preview
-from autostrategy.launch import launch
+from autostrategy.cost.preview import Preview
+from autostrategy.cost.timing import Timing
+from autostrategy.launch.local import launch
 from autostrategy.models import recipe
 from autostrategy.planner.machine import local_prices
-from autostrategy.planner.timing import Timing
 
 FUSED = {"fused_passes.enable": True}
 RECOMPUTE = {"recompute.enable": True}

@@ -19,7 +19,7 @@ from pathlib import Path
 from random_draws import Draw
 
 from autostrategy.comm import launched
-from autostrategy.launch import Job, launcher_command, launcher_environment
+from autostrategy.launch.local import Job, launcher_command, launcher_environment
 
 STARTUP = 60  # seconds that a launch may take to reach its first case
 GRACE = 8  # seconds that the other ranks get to finish a case which has failed on one

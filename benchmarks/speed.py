@@ -24,9 +24,10 @@ from pathlib import Path
 import numpy as np
 from speed_rows import HEATS, MICRO_BATCHES, PEAK_SHARE, ROWS, TARGETS
 
-from autostrategy import blas, kernels
-from autostrategy.launch import launcher_command, launcher_environment
+from autostrategy import kernels
+from autostrategy.launch.local import launcher_command, launcher_environment
 from autostrategy.models import recipe
+from autostrategy.utils import blas
 
 HERE = Path(__file__).resolve().parent
 PEERS = HERE.parent / ".peers"

@@ -5,8 +5,9 @@ import json
 import paddle
 from speed_turns import Turns
 
-from autostrategy import auto, blas
+from autostrategy import auto
 from autostrategy.models import recipe
+from autostrategy.utils import blas
 
 
 def train_stock(turns, model, loss, optimizer):

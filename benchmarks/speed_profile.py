@@ -16,7 +16,7 @@ from speed_rows import ROWS
 
 from autostrategy import auto
 from autostrategy.comm import launched
-from autostrategy.launch import launch
+from autostrategy.launch.local import launch
 from autostrategy.models import recipe
 
 ROUNDS = 12
@@ -44,7 +44,8 @@ def timed(function, name):
 
 
 def instrument():
-    from autostrategy.runtime import buckets, interpreter, routines
+    from autostrategy.runtime import interpreter, routines
+    from autostrategy.runtime.state import buckets
 
     lower, run_primitive, wait = routines._lower, routines.run_primitive, buckets.Held.wait
     calls = {}

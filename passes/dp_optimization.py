@@ -1,6 +1,6 @@
 """Fewer and larger all-reduces, started while backward goes on."""
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph
 
 

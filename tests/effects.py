@@ -19,7 +19,7 @@ from autostrategy import auto
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.printer import Printer
-from autostrategy.runtime.files import SwapFile
+from autostrategy.runtime.offload.swap_file import SwapFile
 
 
 def nested(settings):

@@ -13,7 +13,7 @@ from pathlib import Path
 import paddle
 import pytest
 
-from autostrategy.launch import Job, launcher_command, launcher_environment
+from autostrategy.launch.local import Job, launcher_command, launcher_environment
 
 WORKERS = Path(__file__).parent / "workers"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runs import engine_for
 
-from autostrategy.engine import choosing
+from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.planner.machine import prices_for
 
@@ -29,5 +29,5 @@ def searched(task, world_size, strategy=None, samples=8, on=None, memory=None):
     """The search, and its candidates with the best first."""
     engine = engine_for(task, {**(strategy or {}), "planner": {"cluster": on or cluster(), "memory": memory}})
     batch = Batch.of(*task.batches([samples])[0])
-    search = choosing.search(engine._session, batch, world_size, prices_for(engine.strategy, world_size))
+    search = choose.search(engine._session, batch, world_size, prices_for(engine.strategy, world_size))
     return search, search.run()

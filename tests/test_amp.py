@@ -21,7 +21,7 @@ from runs import dry, engine_for, peak_of_update, trained
 from static_scripts import feeds, momentum, network, plain_run, static_mode
 
 from autostrategy import auto
-from autostrategy.backend.op_names import current_name
+from autostrategy.backend.lower.op_names import current_name
 from autostrategy.models.gpt import GPT
 
 test_on_ranks = as_tests("amp")

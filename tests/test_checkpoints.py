@@ -32,8 +32,8 @@ from static_scripts import feeds, momentum, network, plain_run, static_mode
 
 from autostrategy import auto
 from autostrategy.backend import tensors
-from autostrategy.backend.weights import EagerWeight
-from autostrategy.checkpoint import entries, manifest, series, shards
+from autostrategy.backend.state.weights import EagerWeight
+from autostrategy.checkpoint import entries, manifest, rotation, shards
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.cli import main
 
@@ -247,7 +247,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, trained):
 
 def killed_at(point, work):
     """Run `work` in a fork that kills itself at that new line of the code that handles files. Whether it did."""
-    files, seen = {module.__file__ for module in (manifest, shards, series)}, set()
+    files, seen = {module.__file__ for module in (manifest, shards, rotation)}, set()
 
     def trace(frame, event, _):
         if frame.f_code.co_filename in files:

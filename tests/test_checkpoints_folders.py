@@ -15,7 +15,7 @@ from parity import MLP_TASK, adamw, assert_same_weights
 from saved import DAMAGE, Samples, engine_for, plain_weights, train
 
 from autostrategy import auto
-from autostrategy.checkpoint import manifest, plain, series, shards
+from autostrategy.checkpoint import manifest, rotation, shards, weights_file
 from autostrategy.checkpoint.lock import locked
 from autostrategy.comm import world
 
@@ -91,7 +91,7 @@ def test_a_file_system_without_locks_is_written_to(tmp_path, monkeypatch):
     engine = engine_for()
     monkeypatch.setattr(fcntl, "flock", unsupported)
     engine.save(tmp_path)
-    assert series.find(tmp_path) == tmp_path
+    assert rotation.find(tmp_path) == tmp_path
 
 
 def test_a_save_does_not_undo_what_another_thread_draws(tmp_path, monkeypatch):
@@ -116,7 +116,7 @@ def after(updates):
 
 
 def names(folder):
-    return [path.name for _, path in series.saved(folder)]
+    return [path.name for _, path in rotation.saved(folder)]
 
 
 @pytest.fixture(scope="module")
@@ -135,9 +135,9 @@ def saves(three_epochs, tmp_path):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_damaged_older_checkpoint_blocks_nothing_and_is_not_kept_for_a_sound_one(saves, tmp_path, kind):
     DAMAGE[kind][0](saves / "epoch1")
-    plain.export(saves, tmp_path / "w.safetensors")
+    weights_file.export(saves, tmp_path / "w.safetensors")
     assert_same_weights(dict(sorted(safetensors.numpy.load_file(tmp_path / "w.safetensors").items())), sort(after(3)))
-    series.prune(saves, 2)
+    rotation.prune(saves, 2)
     assert names(saves) == ["epoch0", "epoch1", "epoch2"]
     engine = fit(saves, 4, keep=2)
     assert_same_weights(engine.state_dict(), after(4))
@@ -155,7 +155,7 @@ def test_a_damaged_newest_checkpoint_is_an_error_whatever_its_name(saves, kind):
     DAMAGE[kind][0](saves / "epoch0")
     with pytest.raises(auto.CheckpointError, match=r"epoch0.*damaged"):
         fit(saves, 4)
-    series.prune(saves, 1)
+    rotation.prune(saves, 1)
     assert names(saves) == ["epoch2", "epoch0"]
 
 
@@ -166,8 +166,8 @@ def test_without_a_recorded_age_the_name_and_the_time_must_both_say_older(saves,
     for kind in ("cut", "zeroed"):
         DAMAGE[kind][0](saves / name)
     os.utime(*manifest.shard_files(saves / name), (written, written))
-    series.prune(saves, 1)
-    assert series.find(saves).name == newest and name in names(saves)
+    rotation.prune(saves, 1)
+    assert rotation.find(saves).name == newest and name in names(saves)
 
 
 def test_a_save_does_not_read_the_earlier_ones(saves, monkeypatch):
@@ -175,4 +175,4 @@ def test_a_save_does_not_read_the_earlier_ones(saves, monkeypatch):
     monkeypatch.setattr(manifest, "read", lambda folder: folders.append(folder.name) or read(folder))
     fit(saves, 9)
     assert folders.count("epoch0") <= 2 and "epoch3" not in folders
-    assert [serial for serial, _ in series.saved(saves)] == [1, 2, 3, *range(4, 11)]
+    assert [serial for serial, _ in rotation.saved(saves)] == [1, 2, 3, *range(4, 11)]

@@ -11,10 +11,10 @@ import paddle
 import pytest
 from launching import WORKERS, run_on_two_hosts, run_ranks
 
-from autostrategy.backend.groups import REDUCE_OPS
+from autostrategy.backend.process_groups import REDUCE_OPS
 from autostrategy.comm import environment, launched
-from autostrategy.comm.native import Native
-from autostrategy.comm.segment import SWITCH
+from autostrategy.comm.transport.nccl import Native
+from autostrategy.comm.transport.segment import SWITCH
 
 WORKER = WORKERS / "comm_operations.py"
 CASES = [node.name for node in ast.parse(WORKER.read_text()).body if getattr(node, "decorator_list", None)]
@@ -49,7 +49,7 @@ def test_four_ranks_on_two_hosts():
 
 def test_asking_for_the_rank_does_not_import_paddle():
     code = (
-        "import sys, autostrategy.launch; from autostrategy.comm import launched; "
+        "import sys, autostrategy.launch.local; from autostrategy.comm import launched; "
         "print(launched(), 'paddle' in sys.modules)"
     )
     variables = {**os.environ, "PADDLE_TRAINER_ID": "2", "PADDLE_TRAINERS_NUM": "3"}

@@ -11,7 +11,7 @@ import sys
 import pytest
 from launching import WORKERS
 
-from autostrategy.launch import INTERRUPTED, TIMED_OUT, launch
+from autostrategy.launch.local import INTERRUPTED, TIMED_OUT, launch
 
 WORKER = str(WORKERS / "comm_faults.py")
 
@@ -47,7 +47,7 @@ def test_a_timeout_ends_even_ranks_that_ignore_signals(capfd):
 def test_progress_reaches_a_terminal_and_a_signal_ends_the_ranks(number, status):
     rank = "import os, time; print(os.getpid(), os.environ['AUTOSTRATEGY_TERMINAL'], end='\\r'); time.sleep(60)"
     code = (
-        "import signal, sys; from autostrategy.launch import launch; "
+        "import signal, sys; from autostrategy.launch.local import launch; "
         f"signal.signal(2, signal.default_int_handler); sys.exit(launch(['-c', {rank!r}], 2, timeout=50))"
     )
     screen, terminal = pty.openpty()

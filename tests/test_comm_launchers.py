@@ -10,8 +10,8 @@ import pytest
 from launching import WORKERS
 
 from autostrategy.errors import LaunchError
-from autostrategy.launch import launcher_environment
-from autostrategy.launchers import paddle_variables
+from autostrategy.launch.launchers import paddle_variables
+from autostrategy.launch.local import launcher_environment
 
 
 def variables(text):

@@ -59,7 +59,7 @@ def test_ranks_end_when_paddles_launcher_is_killed(tmp_path, processes):
 
 def test_the_launcher_and_its_ranks_end_when_our_command_is_killed(tmp_path, processes):
     argv = [WORKER, str(tmp_path), "native", "sleep"]
-    code = f"from autostrategy.launch import launch; launch({argv!r}, 2)"
+    code = f"from autostrategy.launch.local import launch; launch({argv!r}, 2)"
     with subprocess.Popen([sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}) as command:
         try:
             wait_for_ranks(tmp_path, 2)

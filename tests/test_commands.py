@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from launching import run_ranks
 
-from autostrategy import auto, blas
+from autostrategy import auto
 from autostrategy.cli.common import fewest_ranks
+from autostrategy.utils import blas
 
 ROOT = Path(__file__).parents[1]
 PRESETS = sorted(path.stem for path in (ROOT / "configs").glob("*.yaml"))

@@ -14,12 +14,12 @@ from runs import dry, engine_for
 
 from autostrategy import auto
 from autostrategy.calibrate.fitting import fit
+from autostrategy.cost.cluster import read_cluster
+from autostrategy.cost.model import Amounts
 from autostrategy.graph import Op, Primitive, Value
 from autostrategy.graph.analysis import flops
 from autostrategy.planner import machine
-from autostrategy.planner.cluster import read_cluster
-from autostrategy.planner.prices import Amounts
-from autostrategy.sizes import read_bytes
+from autostrategy.utils.sizes import read_bytes
 
 WIDTH, LAYERS, FLOPS = 64, 8, 1e8
 WEIGHTS = 4 * LAYERS * WIDTH**2

@@ -12,7 +12,7 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from launching import run_ranks
 from parity import eager_step
 
-from autostrategy.checkpoint.plain import export
+from autostrategy.checkpoint.weights_file import export
 
 EXAMPLE = Path(__file__).parents[1] / "examples/distilgpt2"
 EXPECTED = json.loads((Path(__file__).parent / "fixtures/distilgpt2.json").read_text())

@@ -26,11 +26,11 @@ from safetensors import safe_open
 
 from autostrategy import auto
 from autostrategy.cli.common import fewest_ranks
-from autostrategy.compiler import passes
+from autostrategy.compiler import pass_manager
+from autostrategy.cost.cluster import read_cluster
+from autostrategy.cost.model import Prices
 from autostrategy.models import MODELS
 from autostrategy.planner import machine
-from autostrategy.planner.cluster import read_cluster
-from autostrategy.planner.prices import Prices
 
 TASK = Task(lambda: nn.Sequential(nn.Linear(784, 8), nn.ReLU(), nn.Linear(8, 5)), features(784))
 # Shallow or narrow models under the bundled names, so that the commands run as they are written.
@@ -71,8 +71,10 @@ def reader(snippet, given_files, tmp_path, monkeypatch):
     for name, small in SMALL_MODELS.items():
         monkeypatch.setitem(MODELS, name, small)
     monkeypatch.setattr(machine, "local_prices", lambda *_: Prices(read_cluster(cluster(), "cluster")))
-    built_in = {name: cls for name, cls in passes.known_passes().items() if cls.__module__.startswith("autostrategy")}
-    monkeypatch.setattr(passes, "_registered", built_in)
+    built_in = {
+        name: cls for name, cls in pass_manager.known_passes().items() if cls.__module__.startswith("autostrategy")
+    }
+    monkeypatch.setattr(pass_manager, "_registered", built_in)
 
 
 @each_of(blocks())

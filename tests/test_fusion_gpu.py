@@ -9,8 +9,9 @@ from parity import GPT_TASK, LLAMA_TASK, Task, assert_matches, features, merged,
 from test_fusion import FUSED, HEADS, Formula, attend, kinds, written_layer_norm
 
 from autostrategy import auto
-from autostrategy.backend import gpu_fusions, snippets
-from autostrategy.compiler.passes import Context, known_passes
+from autostrategy.backend.capture import op_builder
+from autostrategy.backend.lower import gpu_fusions
+from autostrategy.compiler.pass_manager import Context, known_passes
 from autostrategy.graph import Graph, Value
 from autostrategy.graph.analysis import flops
 from autostrategy_passes.fusion import attention
@@ -21,10 +22,10 @@ MIXED = {**FUSED, "amp": {"enable": True, "dtype": "bfloat16"}}
 @pytest.fixture(autouse=True)
 def nothing_cached():
     """A stand-in must neither miss a call nor outlive its test."""
-    snippets._call.cache_clear()
-    snippets._gradient.cache_clear()
+    op_builder._call.cache_clear()
+    op_builder._gradient.cache_clear()
     yield
-    snippets._call.cache_clear()
+    op_builder._call.cache_clear()
 
 
 def printed(task, strategy):

@@ -16,7 +16,7 @@ from test_fusion import FUSED, Formula, kinds, weighted
 
 from autostrategy import auto
 from autostrategy.backend import tensors
-from autostrategy.compiler.passes import Context, new_pass
+from autostrategy.compiler.pass_manager import Context, new_pass
 from autostrategy.errors import ModelError
 from autostrategy.graph.analysis import flops
 from autostrategy.kernels import convolution, threads
@@ -200,7 +200,7 @@ def test_threads_give_the_same_weights(monkeypatch):
 
 _FAULTS = """
 import resource, sys, numpy as np
-from autostrategy.compiler.passes import new_pass
+from autostrategy.compiler.pass_manager import new_pass
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     blocks = [np.ones(1 << 18, "float32") for _ in range(100)]

@@ -10,8 +10,8 @@ import paddle.nn.functional as F
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from autostrategy import cache_lock
 from autostrategy.kernels import activations, attention, blas, linear, loss, norms, threads, update
+from autostrategy.utils import cache_lock
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on the references' inf and NaN
 

@@ -9,12 +9,13 @@ import pytest
 from effects import LINEAR, engine_for, nested
 from paddle.static import InputSpec
 
-from autostrategy import auto, host, limits
-from autostrategy.compiler.pieces import Division
+from autostrategy import auto
+from autostrategy.compiler.micro_batches import Division
+from autostrategy.cost.cluster import Cluster
 from autostrategy.graph import Mesh
-from autostrategy.planner.cluster import Cluster
 from autostrategy.planner.space import divisors
 from autostrategy.strategy import Strategy
+from autostrategy.utils import host, limits
 
 (BATCH,) = LINEAR.batches([4])
 

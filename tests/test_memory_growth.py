@@ -16,7 +16,7 @@ from parity import adamw, sharded
 
 from autostrategy import auto
 from autostrategy.backend import tensors
-from autostrategy.compiler import compile as compiling
+from autostrategy.compiler import compiler as compiling
 
 X = np.ones((4, 16), "float32")
 

@@ -21,9 +21,9 @@ from autostrategy.backend import host, tensors
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.storage import Offload
-from autostrategy.runtime.depot import Depot
-from autostrategy.runtime.files import SwapFile
-from autostrategy.runtime.profiler import Profiler
+from autostrategy.runtime.offload.store import Depot
+from autostrategy.runtime.offload.swap_file import SwapFile
+from autostrategy.runtime.profiler.events import Profiler
 
 test_on_ranks = as_tests("offload")
 

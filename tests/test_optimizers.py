@@ -181,7 +181,7 @@ def test_a_changed_setting_takes_effect_and_keeps_the_moments(name):
 
 def test_a_setting_that_changes_on_every_update_compiles_nothing(monkeypatch):
     plans = []
-    monkeypatch.setattr("autostrategy.compiler.compile.Plan", lambda graph: plans.append(graph) or Plan(graph))
+    monkeypatch.setattr("autostrategy.compiler.compiler.Plan", lambda graph: plans.append(graph) or Plan(graph))
 
     def cycle(model, opt, update):
         opt._momentum, opt._grad_clip = 0.9 - update / 5, nn.ClipGradByGlobalNorm(0.1 + update / 10)

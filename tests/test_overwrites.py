@@ -7,7 +7,8 @@ from paddle import nn
 from parity import GPT_TASK, MLP_TASK, Task, assert_matches, features, merged, sgd
 
 from autostrategy import auto
-from autostrategy.backend import executor, tensors
+from autostrategy.backend import tensors
+from autostrategy.backend.lower import executor
 from autostrategy.compiler import plan
 from autostrategy.graph import Primitive
 from autostrategy.runtime.checksums import CHECK_VALUES, OverwrittenError

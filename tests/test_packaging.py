@@ -95,7 +95,7 @@ def test_private_paddle_names_stay_in_the_backend():
         r"from paddle\S* import (.*, )?(base|core|framework|_\w+)\b|\.get_tensor\(|\._share_|\._slice\("
     )
     files = [*(ROOT / "autostrategy").rglob("*.py"), *(ROOT / "passes").rglob("*.py")]
-    assert [str(file) for file in files if file.parent.name != "backend" and private.search(file.read_text())] == []
+    assert [str(file) for file in files if "backend" not in file.parts and private.search(file.read_text())] == []
 
 
 def test_every_public_name_exists_and_is_listed_in_the_manual():

@@ -5,8 +5,10 @@ import paddle
 import pytest
 from paddle.base import core
 
-from autostrategy.backend import executor, marks, modes, snippets, tensors
-from autostrategy.backend.weights import EagerWeight
+from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture import marks, op_builder
+from autostrategy.backend.lower import executor
+from autostrategy.backend.state.weights import EagerWeight
 from autostrategy.graph import Meta, Value
 
 MATRIX = Value((2, 3), "float32")
@@ -35,7 +37,7 @@ def test_a_parameter_follows_a_buffer_through_set_value_and_keeps_its_shape_when
 
 
 def test_a_cloned_op_runs_at_another_shape_and_reuses_no_result():
-    (op,) = snippets.call(paddle.exp, (MATRIX,), {}).ops
+    (op,) = op_builder.call(paddle.exp, (MATRIX,), {}).ops
     x, y = Value((5,), "float32"), Value((5,), "float32")
     program = executor.executable([op.replace(args=(x,), outs=(y,))], [x], [y])
     (first,), (second,) = program([paddle.zeros([5])]), program([paddle.full([5], -np.inf)])
@@ -43,13 +45,13 @@ def test_a_cloned_op_runs_at_another_shape_and_reuses_no_result():
 
 
 def test_the_items_of_a_list_can_leave_a_program():
-    parts = run(snippets.call(paddle.split, (MATRIX, 3, 1), {}), np.arange(6, dtype="float32").reshape(2, 3))
+    parts = run(op_builder.call(paddle.split, (MATRIX, 3, 1), {}), np.arange(6, dtype="float32").reshape(2, 3))
     assert [part.ravel().tolist() for part in parts] == [[0, 3], [1, 4], [2, 5]]
 
 
 def test_a_gradient_says_which_operands_it_needs_for_their_shape_only():
-    (op,) = snippets.call(paddle.reshape, (MATRIX, [6]), {}).ops
-    (backward,) = snippets.gradient(op, [op.result], [True]).ops
+    (op,) = op_builder.call(paddle.reshape, (MATRIX, [6]), {}).ops
+    (backward,) = op_builder.gradient(op, [op.result], [True]).ops
     assert backward.args[0] == Meta((2, 3), "float32")
 
 

@@ -7,7 +7,7 @@ from paddle import nn
 from parity import Task, assert_same_weights, features, sgd
 
 from autostrategy import auto
-from autostrategy.compiler.passes import PHASES
+from autostrategy.compiler.pass_manager import PHASES
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.check import GraphError, check

@@ -23,7 +23,7 @@ from pipeline_models import (
 
 from autostrategy import auto
 from autostrategy.backend import modes
-from autostrategy.compiler.compile import Compiler, Request
+from autostrategy.compiler.compiler import Compiler, Request
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.ir import LOAD, STORE

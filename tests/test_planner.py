@@ -18,7 +18,7 @@ from autostrategy.cli import main
 from autostrategy.models.gpt import GPT
 from autostrategy.planner import explain
 from autostrategy.planner.search import MARGIN
-from autostrategy.sizes import read_bytes
+from autostrategy.utils.sizes import read_bytes
 
 LONG = Task(lambda: GPT(32, 16, 4, 2, 64), tokens(64))  # its activations outweigh its weights
 WIDE = Task(

@@ -5,7 +5,7 @@ from parity import MLP_TASK, adamw, assert_matches, sharded
 from swapping import swapped
 
 from autostrategy import auto
-from autostrategy.runtime import profiler
+from autostrategy.runtime.profiler import events
 
 BATCH = MLP_TASK.batches([4])[0]
 WEIGHTS = 473
@@ -24,7 +24,7 @@ def test_swaps_are_counted_printed_and_reset(tmp_path, capsys):
 
 
 def test_while_off_it_reads_no_clock_and_writes_no_trace(tmp_path, monkeypatch):
-    monkeypatch.delattr(profiler, "perf_counter")
+    monkeypatch.delattr(events, "perf_counter")
     strategy = swapped(tmp_path) | {"profiler": {"trace_path": str(tmp_path / "trace.json")}}
     engine = assert_matches(MLP_TASK, strategy, sizes=(4,))
     assert engine.profiler.events == {} and "profiler.enable" in engine.profiler.log_events()

@@ -10,9 +10,9 @@ from quantised import assert_matches_reference, inferred, qat, stored
 from runs import engine_for, trained
 
 from autostrategy import auto
+from autostrategy.checkpoint.compressed import effective_weight
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.models.gpt import GPT
-from autostrategy.shrink.plain import effective_weight
 
 test_on_ranks = as_tests("qat")
 SMALL_GPT = Task(lambda: GPT(32, 16, 2, 1, 8), tokens())

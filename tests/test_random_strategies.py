@@ -12,7 +12,7 @@ import pytest
 from paddle import nn
 from parity import Task, assert_matches, features
 
-from autostrategy.backend import executor
+from autostrategy.backend.lower import executor
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 

@@ -13,7 +13,7 @@ import pytest
 
 from autostrategy.cli import main
 from autostrategy.report.shorten import Repeat, repeats, thinned
-from autostrategy.sizes import show_bytes
+from autostrategy.utils.sizes import show_bytes
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data"
 UNEVEN = ("3d", "--world-size", 8, "--batch-size", 19, "--seq-len", 16, "--device", "gpu", "--json")

@@ -4,7 +4,7 @@ import paddle
 from paddle.jit.dy2static import convert_call_func, program_translator
 from paddle.nn.layer import layers
 
-from autostrategy.backend.shortcuts import quick_tracing
+from autostrategy.backend.capture.shortcuts import quick_tracing
 
 
 class Scaling(paddle.nn.Layer):

@@ -6,11 +6,11 @@ import pytest
 from paddle import nn
 
 from autostrategy.backend import inference, tensors
-from autostrategy.backend.layers import LayerModel
-from autostrategy.backend.model import Spec
+from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.model import Spec
+from autostrategy.compression.export import Grid, shrink
 from autostrategy.models.gpt import GPT
 from autostrategy.models.llama import Llama
-from autostrategy.shrink import Grid, shrink
 
 RANDOM = np.random.default_rng(0)
 

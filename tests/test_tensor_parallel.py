@@ -17,8 +17,8 @@ from split_models import (
 )
 from split_rules import RULES_TASK
 
-from autostrategy.backend.layers import LayerModel
-from autostrategy.backend.model import Spec
+from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.model import Spec
 from autostrategy.graph import Split
 from autostrategy_passes.tensor_parallel.rules import RULES
 

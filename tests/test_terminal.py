@@ -16,7 +16,7 @@ from paddle import nn
 
 from autostrategy import auto
 from autostrategy.cli import main
-from autostrategy.terminal import printable, show_name
+from autostrategy.utils.terminal import printable, show_name
 
 ODD = "a\x1b[2J\x07\r\nFORGED\x9b\u202e<b>z"
 SHOWN = r"a\x1b[2J\x07\r\nFORGED\x9b\u202e<b>z"

@@ -74,7 +74,7 @@ class Clocked(auto.Pass):
     def __init__(self, monkeypatch, plain, recomputing):
         super().__init__()
         self.now, self.seconds = 0.0, {False: iter(plain), True: iter(recomputing)}
-        monkeypatch.setattr("autostrategy.engine.tuning.perf_counter", lambda: self.now)
+        monkeypatch.setattr("autostrategy.engine.autotune.trials.perf_counter", lambda: self.now)
 
     def apply(self, graph, context):
         def run(moment, op):

@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend import marks
+from autostrategy.backend.capture import marks
 from autostrategy.errors import ModelError
 
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any
 
-from autostrategy.backend import marks
+from autostrategy.backend.capture import marks
 from autostrategy.errors import ModelError
 
 RECOMPUTE = "recompute"

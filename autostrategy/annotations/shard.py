@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from autostrategy.annotations.mesh import ProcessMesh, ranks_mark, resolved
-from autostrategy.backend import marks
+from autostrategy.backend.capture import marks
 from autostrategy.errors import ModelError
 from autostrategy.graph.annotation import MESH, SHARD, ShardSpec
 

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle.distributed.auto_parallel.static.callbacks import ModelCheckpointAuto
 
-from autostrategy.backend import snapshots
+from autostrategy.backend.state import snapshots
 from autostrategy.errors import ModelError
 
 # What Paddle's callbacks count as training goes on, and so must get back on a resume.

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 import paddle
 
-from autostrategy.backend import groups, modes, tensors
+from autostrategy.backend import modes, process_groups, tensors
 from autostrategy.backend.tensors import Tensor
 
 
@@ -27,7 +27,7 @@ def memory(flat: Tensor) -> memoryview:
 def elements(tensor: Tensor) -> np.ndarray:
     """A contiguous tensor as a flat array, with bfloat16 as uint16. On the CPU it is the same memory."""
     tensor = tensor if tensor.place.is_cpu_place() else tensor._copy_to(paddle.CPUPlace(), True)
-    return groups.as_bytes(tensor).view(tensors.dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
+    return process_groups.as_bytes(tensor).view(tensors.dtype_name(tensor.dtype).replace("bfloat16", "uint16"))
 
 
 def bounded(tensor: Tensor) -> Tensor:
@@ -36,9 +36,9 @@ def bounded(tensor: Tensor) -> Tensor:
     Paddle's numpy(), and so paddle.save, copies a tensor's whole allocation. DLPack would serve other devices
     too, but Paddle never frees memory that it has imported twice.
     """
-    if not (tensor.place.is_cpu_place() and tensors.is_part(tensor) and groups.numel(tensor)):
+    if not (tensor.place.is_cpu_place() and tensors.is_part(tensor) and process_groups.numel(tensor)):
         return tensor
-    return groups.as_tensor(elements(tensor).reshape(tensor.shape))
+    return process_groups.as_tensor(elements(tensor).reshape(tensor.shape))
 
 
 def trim() -> None:

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.model import Spec
-from autostrategy.backend.programs import ProgramModel
-from autostrategy.backend.shortcuts import create_parameter
-from autostrategy.backend.templates import declare, emit
+from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.shortcuts import create_parameter
+from autostrategy.backend.lower.templates import declare, emit
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Value

@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from autostrategy import host
+from autostrategy.utils import host
 
 _BUSY = 0.15
 
@@ -15,14 +15,16 @@ def main(path: Path) -> None:
     from autostrategy.backend import modes
     from autostrategy.calibrate import ops
     from autostrategy.comm import world
-    from autostrategy.planner import gauges
+    from autostrategy.planner import microbenchmarks
 
     job = world()
     group = job.group(tuple(range(job.size)))
     with modes.eager():
         # On a GPU the probes are too small to show more than the cost of starting a kernel.
         found = ops.measure(group) if modes.device() == "cpu" else {}
-        found["cluster"] = gauges.device(path.parent) | ({"within_host": gauges.link(group)} if job.size > 1 else {})
+        found["cluster"] = microbenchmarks.device(path.parent) | (
+            {"within_host": microbenchmarks.link(group)} if job.size > 1 else {}
+        )
     found["was_busy"] = max(group.exchange(host.kept_waiting(), "the load of the machine")) > _BUSY
     if job.rank == 0:
         path.write_text(json.dumps(found))

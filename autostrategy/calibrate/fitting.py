@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
+from autostrategy.cost.model import Amounts, names
 from autostrategy.graph import Op
-from autostrategy.planner.prices import Amounts, names
 
 
 def _non_negative(amounts: np.ndarray, seconds: np.ndarray) -> np.ndarray:

@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend.layers import LayerModel
-from autostrategy.backend.stand_in import StandIn
+from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.reference.model_copy import StandIn
 from autostrategy.calibrate.fitting import fit
 from autostrategy.calibrate.probes import Probe, probes
 from autostrategy.comm import Group
-from autostrategy.compiler.passes import Context, Pass
+from autostrategy.compiler.pass_manager import Context, Pass
+from autostrategy.cost.model import Amounts, amounts
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.graph import Graph, Op, Primitive
-from autostrategy.planner.prices import Amounts, amounts
 from autostrategy.strategy import Strategy
 
 _TURNS = {False: 3, True: 5}  # by whether it is fused

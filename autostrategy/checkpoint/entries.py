@@ -7,15 +7,16 @@ from functools import partial
 
 import numpy as np
 
-from autostrategy.backend import host, residence, tensors
-from autostrategy.backend.model import Model
-from autostrategy.backend.optimizers import Optimizer
+from autostrategy.backend import host, tensors
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.state import residence
+from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.shards import Entry, Part
 from autostrategy.graph.dtypes import ITEMSIZE, widened
-from autostrategy.runtime.buckets import Held
-from autostrategy.runtime.sources import Source, Unplaced
-from autostrategy.runtime.state import State
+from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.sources import Source, Unplaced
+from autostrategy.runtime.state.training_state import State
 
 OPAQUE = "optimizer."  # starts the slots that the user's own optimizer keeps
 _PIECE = 1 << 20  # elements read at a time

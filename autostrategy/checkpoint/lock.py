@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from autostrategy.checkpoint import manifest, series
-from autostrategy.checkpoint.together import on_first
+from autostrategy.checkpoint import manifest, rotation
+from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.comm import Group
 from autostrategy.errors import CheckpointError
 
@@ -30,7 +30,7 @@ def locked(group: Group, folder: Path) -> Iterator[None]:
 @contextmanager
 def _holding(folder: Path) -> Iterator[None]:
     # The job that holds a save_dir also replaces and deletes the checkpoints in it.
-    if series.is_member(folder) and (folder.parent / manifest.LOCK).exists():
+    if rotation.is_member(folder) and (folder.parent / manifest.LOCK).exists():
         folder = folder.parent
     folder.mkdir(parents=True, exist_ok=True)
     path = folder.resolve() / manifest.LOCK

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 
-from autostrategy.backend import residence, tensors
-from autostrategy.backend.model import Model
-from autostrategy.backend.optimizers import Optimizer
+from autostrategy.backend import tensors
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.state import residence
+from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.backend.state.weights import EagerWeight
 from autostrategy.backend.tensors import Tensor
-from autostrategy.backend.weights import EagerWeight
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.graph.dtypes import LOW_PRECISION
-from autostrategy.runtime.sources import Counters, Source, Unplaced
+from autostrategy.runtime.state.sources import Counters, Source, Unplaced
 
 
 class Restored(Unplaced):

@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from autostrategy import __version__
 from autostrategy.cli.common import BAD_INPUT, FAILED_RUN
 from autostrategy.errors import CheckpointError, LaunchError, ModelError, StrategyError
-from autostrategy.terminal import printable
+from autostrategy.utils.terminal import printable
 
 # Command name -> "module:function". `--help` imports them all, so they import Paddle inside the function.
 COMMANDS = {

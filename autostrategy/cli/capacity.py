@@ -3,13 +3,13 @@
 import math
 from typing import TYPE_CHECKING
 
-from autostrategy import host, limits
 from autostrategy.cli.common import fewest_ranks
 from autostrategy.cli.subject import DEFAULT_MODEL, Subject
 from autostrategy.comm import launched
 from autostrategy.errors import ModelError
 from autostrategy.models import recipe
-from autostrategy.sizes import show_bytes
+from autostrategy.utils import host, limits
+from autostrategy.utils.sizes import show_bytes
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch

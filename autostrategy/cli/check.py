@@ -7,7 +7,7 @@ import typer
 
 from autostrategy.cli.common import BAD_INPUT, Overrides, load_strategy
 from autostrategy.errors import StrategyError
-from autostrategy.terminal import printable
+from autostrategy.utils.terminal import printable
 
 
 def check(

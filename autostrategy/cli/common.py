@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy import limits
 from autostrategy.errors import StrategyError
+from autostrategy.utils import limits
 
 if TYPE_CHECKING:
     from autostrategy.strategy import Strategy

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from autostrategy.cli.common import Overrides, load_strategy
-from autostrategy.terminal import printable
+from autostrategy.utils.terminal import printable
 
 _FORMATS = (
     "A config of DeepSpeed, Accelerate, gpt-neox, PaddleFleetX, PaddleNLP, PaddleFormers, ERNIEKit, PaddleClas, "

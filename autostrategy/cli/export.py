@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from autostrategy.terminal import printable
+from autostrategy.utils.terminal import printable
 
 
 def export(
@@ -15,9 +15,9 @@ def export(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or .pdparams file.")],
 ) -> None:
     """Write a checkpoint's weights, whole, as a file that the model loads."""
-    from autostrategy.checkpoint import plain
+    from autostrategy.checkpoint import weights_file
 
-    found = plain.export(checkpoint, out, _weight)
+    found = weights_file.export(checkpoint, out, _weight)
     tensors, updates = len(found.manifest["keys"]), found.manifest["counters"]["updates"]
     print(printable(f"{out}: {tensors} tensors from {found.folder}, after {updates} updates"))
 
@@ -25,6 +25,8 @@ def export(
 def _weight(checkpoint: Any, name: str) -> Any:
     if checkpoint.manifest["counters"]["metadata"].keys().isdisjoint(("compression", "qat")):
         return checkpoint.read(name)
-    from autostrategy.shrink.plain import effective_weight  # only a compressed checkpoint needs Paddle
+    from autostrategy.checkpoint.compressed import (
+        effective_weight,  # only a compressed checkpoint needs Paddle
+    )
 
     return effective_weight(checkpoint, name)

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from autostrategy import limits
 from autostrategy.cli.common import ClusterName, Device, Overrides, load_strategy, within
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, Subject
-from autostrategy.terminal import printable
+from autostrategy.utils import limits
+from autostrategy.utils.terminal import printable
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch
@@ -46,7 +46,7 @@ def plan(
     subject = Subject(model, script, context.obj, batch_size, seq_len)
 
     def search(session: "Session", batch: "Batch") -> str:
-        from autostrategy.engine import choosing
+        from autostrategy.engine.autotune import choose
         from autostrategy.planner import explain
         from autostrategy.planner.machine import cluster_for, prices_for
         from autostrategy.strategy.tree import nested
@@ -58,7 +58,7 @@ def plan(
         limits.RANKS.check(ranks, "the cluster's hosts x devices", "plan for some of them with --world-size")
         if calibrate and named:
             raise typer.BadParameter("the plan is for other hardware than this machine", param_hint="--calibrate")
-        found = choosing.search(session, batch, ranks, prices_for(asked, ranks, device, calibrate))
+        found = choose.search(session, batch, ranks, prices_for(asked, ranks, device, calibrate))
         best, *others = found.run()
         print(explain.table(found, [best, *others]), file=sys.stderr)
         for note in (*found.notes, *best.notes):

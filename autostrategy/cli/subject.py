@@ -59,10 +59,10 @@ class Subject:
         require_paddle()
         import paddle
 
-        from autostrategy.backend.layers import LayerModel
+        from autostrategy.backend.capture.layers import LayerModel
         from autostrategy.engine.batch import Batch, placeholder
-        from autostrategy.engine.capture import at_first_update
         from autostrategy.engine.data.samples import collate, to_batch
+        from autostrategy.engine.script import at_first_update
         from autostrategy.engine.session import Session
 
         def replaced(own: Session, batch: Batch) -> T:

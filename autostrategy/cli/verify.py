@@ -9,8 +9,8 @@ from autostrategy.cli.common import FAILED_RUN, Overrides, load_strategy, requir
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
 from autostrategy.cli.train import ranks_to_start
 from autostrategy.comm import launched
-from autostrategy.launch import launch
-from autostrategy.terminal import printable
+from autostrategy.launch.local import launch
+from autostrategy.utils.terminal import printable
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch

@@ -11,13 +11,13 @@ from autostrategy.comm.errors import PeerError
 if TYPE_CHECKING:
     from autostrategy.comm.group import Group
     from autostrategy.comm.job import World, world
-    from autostrategy.comm.lane import Lane
-    from autostrategy.comm.link import Link
+    from autostrategy.comm.p2p import Link
+    from autostrategy.comm.thread import Lane
 
 __all__ = ["Group", "Lane", "Link", "PeerError", "World", "launched", "world"]
 
 # Loaded on first use, so that asking `launched()` does not cost an import of Paddle.
-_MODULES = {"Group": "group", "Lane": "lane", "Link": "link", "World": "job", "world": "job"}
+_MODULES = {"Group": "group", "Lane": "thread", "Link": "p2p", "World": "job", "world": "job"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,15 +12,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import paddle
 
-from autostrategy.backend import groups
-from autostrategy.comm import segment
-from autostrategy.comm.arithmetic import elements, reduce_into
-from autostrategy.comm.composed import Composed, Neighbour
+from autostrategy.backend import process_groups
+from autostrategy.comm.control.network import Network
+from autostrategy.comm.control.rendezvous import Meeting
 from autostrategy.comm.errors import PeerError, name_ranks
-from autostrategy.comm.meeting import Meeting
-from autostrategy.comm.native import COMPLETE_BACKENDS, Native
-from autostrategy.comm.network import Network
-from autostrategy.comm.shared import Shared, segment_bytes
+from autostrategy.comm.transport import segment
+from autostrategy.comm.transport.gloo import Composed, Neighbour
+from autostrategy.comm.transport.nccl import COMPLETE_BACKENDS, Native
+from autostrategy.comm.transport.reduce import elements, reduce_into
+from autostrategy.comm.transport.shared_memory import Shared, segment_bytes
 
 Transport = Native | Composed | Shared
 
@@ -38,7 +38,7 @@ class Channel:
         self._name = hashlib.sha256(repr((ranks, lane)).encode()).hexdigest()
         self._meeting = Meeting(network, ranks, self._name, timeout)
         self._transport: Transport | None = None
-        self._composed = groups.backend_name() not in COMPLETE_BACKENDS
+        self._composed = process_groups.backend_name() not in COMPLETE_BACKENDS
         self.lock = threading.RLock()
 
     def meet(self, what: str, details: str, body: bytes = b"") -> list[bytes]:
@@ -46,19 +46,19 @@ class Channel:
             return self._meeting.hold(what, details, body)
 
     def fits_meeting(self, tensor: paddle.Tensor) -> bool:
-        return self._composed and groups.nbytes(tensor) <= _INLINE_BYTES
+        return self._composed and process_groups.nbytes(tensor) <= _INLINE_BYTES
 
     def reduce_in_meeting(self, tensor: paddle.Tensor, op: str, what: str, details: str) -> None:
         """Losses, norms and flags ride along with the meeting, which takes less time than any gloo call."""
-        dtype, memory = groups.dtype_name(tensor), groups.as_bytes(tensor)
+        dtype, memory = process_groups.dtype_name(tensor), process_groups.as_bytes(tensor)
         parts = [elements(np.frombuffer(body, np.uint8), dtype) for body in self.meet(what, details, memory.tobytes())]
-        with groups.eager():
+        with process_groups.eager():
             reduce_into(elements(memory, dtype), parts, dtype, op)
 
     @contextlib.contextmanager
     def transfer(self, what: str, details: str) -> Iterator[Transport]:
         """Meet, then lend out the backend's operations."""
-        with self.lock, groups.eager():
+        with self.lock, process_groups.eager():
             meet = functools.partial(self._meeting.hold, what, details)
             # Shared memory meets once its data is in place, so that whoever comes last need not wait.
             if not isinstance(self._transport, Shared):
@@ -99,20 +99,20 @@ class Channel:
         self._meeting.hold(what, "connected")
         return Neighbour(edges[left], 0), Neighbour(edges[right], 1)
 
-    def _create_process_group(self, what: str) -> groups.ProcessGroup:
+    def _create_process_group(self, what: str) -> process_groups.ProcessGroup:
         self._take_turn(what)
         try:
             address = b""
             if self._index == 0:
-                store, port = groups.serve_store(self._network.host)
+                store, port = process_groups.serve_store(self._network.host)
                 address = f"{self._network.host}:{port}".encode()
             address = self._meeting.hold(what, "connecting", address)[0]
             if self._index != 0:
                 host, _, digits = address.decode().partition(":")
-                store = groups.open_store(host, int(digits))
+                store = process_groups.open_store(host, int(digits))
             # Far above the ids that Paddle counts up from 0 for the user's own groups.
             group_id = 1 << 30 | int(self._name, 16) % (1 << 30)
-            process_group = groups.create_process_group(store, self._index, len(self._ranks), group_id)
+            process_group = process_groups.create_process_group(store, self._index, len(self._ranks), group_id)
         finally:
             _creating.release()
         return process_group

@@ -8,9 +8,9 @@ import os
 import socket
 import struct
 
-from autostrategy import launchers
 from autostrategy.errors import LaunchError
-from autostrategy.host import cores
+from autostrategy.launch import launchers
+from autostrategy.utils.host import cores
 
 Address = tuple[str, int]
 

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend import groups
-from autostrategy.backend.groups import nbytes, numel
+from autostrategy.backend import process_groups
+from autostrategy.backend.process_groups import nbytes, numel
 from autostrategy.comm.channel import Channel
 
 
@@ -19,7 +19,7 @@ def describe(tensor: paddle.Tensor) -> str:
     """What the ranks must agree on about a tensor, which is checked to be contiguous."""
     if numel(tensor) and not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous tensor, got shape {tensor.shape} with strides {tensor.strides}")
-    return f"{numel(tensor)} {groups.dtype_name(tensor)}"
+    return f"{numel(tensor)} {process_groups.dtype_name(tensor)}"
 
 
 class Group:
@@ -42,7 +42,7 @@ class Group:
 
     def all_reduce(self, tensor: paddle.Tensor, what: str, op: str = "sum") -> None:
         """Leave the same bits on every member."""
-        if op not in groups.REDUCE_OPS:
+        if op not in process_groups.REDUCE_OPS:
             raise ValueError(f'op must be "sum" or "max", not {op!r}')
         details = f"all_reduce, {op} of {describe(tensor)}"
         if channel := self._channel_for(tensor, what, details):
@@ -63,7 +63,7 @@ class Group:
             return flat
         length = numel(flat) // self.size
         with channel.transfer(what, details) as transport:
-            own = groups.view(flat, self.rank * length, (self.rank + 1) * length)
+            own = process_groups.view(flat, self.rank * length, (self.rank + 1) * length)
             transport.reduce_scatter(flat, own)
         self._count(nbytes(own) * (self.size - 1))
         return own
@@ -78,7 +78,7 @@ class Group:
                 transport.all_gather(out, shard)
             self._count(nbytes(shard) * (self.size - 1))
         elif numel(out) and out.data_ptr() != shard.data_ptr():
-            groups.copy_into(out, shard)
+            process_groups.copy_into(out, shard)
 
     def broadcast(self, tensor: paddle.Tensor, root_index: int, what: str) -> None:
         if not 0 <= root_index < self.size:

@@ -7,14 +7,14 @@ import copy
 import functools
 import threading
 
-from autostrategy import lifetime
-from autostrategy.comm import ending
 from autostrategy.comm.channel import Channel
+from autostrategy.comm.control import shutdown
+from autostrategy.comm.control.network import Network
 from autostrategy.comm.environment import choose_interface, launched
 from autostrategy.comm.group import Group
-from autostrategy.comm.lane import Lane
-from autostrategy.comm.link import Link
-from autostrategy.comm.network import Network
+from autostrategy.comm.p2p import Link
+from autostrategy.comm.thread import Lane
+from autostrategy.launch import lifetime
 
 
 class World:
@@ -34,9 +34,9 @@ class World:
         self._lanes: dict[str, Lane] = {}
         self._prefix, self._twins = "", 0
         if size > 1:
-            self._network = Network(rank, size, functools.partial(ending.on_failure, rank))
+            self._network = Network(rank, size, functools.partial(shutdown.on_failure, rank))
             choose_interface(self._network.host)
-            ending.install(self._network, self._drain)
+            shutdown.install(self._network, self._drain)
 
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"

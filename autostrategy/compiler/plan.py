@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from autostrategy.backend.templates import takes_seed
+from autostrategy.backend.lower.templates import takes_seed
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Op, Value
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from autostrategy.backend import snippets
+from autostrategy.backend.capture import op_builder
 from autostrategy.graph import Feed, Graph, Op, Primitive, Value
 from autostrategy.graph.ir import flatten, map_args
 
@@ -65,10 +65,10 @@ class Rewriter:
         """
         given = [tuple(arg) if isinstance(arg, list) else arg for arg in (*args, *options.values())]
         values = [arg for arg in flatten(given) if isinstance(arg, Value)]
-        results = self.splice(snippets.call(function, args, options), values)
+        results = self.splice(op_builder.call(function, args, options), values)
         return results[0] if len(results) == 1 else results
 
-    def splice(self, snippet: snippets.Snippet, actuals: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
+    def splice(self, snippet: op_builder.Snippet, actuals: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
         """Emit a snippet's ops. Its results get the types of `like`."""
         bound = dict(zip(snippet.formals, actuals))
         models = {result: model for result, model in zip(snippet.results, like) if result is not None}

@@ -8,19 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from autostrategy import __version__
-from autostrategy.backend import modes, residence, snapshots, tensors
-from autostrategy.backend.optimizers import Optimizer
-from autostrategy.checkpoint import manifest, series, shards
+from autostrategy.backend import modes, tensors
+from autostrategy.backend.state import residence, snapshots
+from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.checkpoint import manifest, rotation, shards
+from autostrategy.checkpoint.collective_io import on_all, on_first
 from autostrategy.checkpoint.entries import OPAQUE, entries_of
 from autostrategy.checkpoint.lock import locked
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.checkpoint.restored import Restored, fits
-from autostrategy.checkpoint.together import on_all, on_first
-from autostrategy.compiler.passes import known_passes
+from autostrategy.compiler.pass_manager import known_passes
 from autostrategy.engine.session import Session
 from autostrategy.errors import CheckpointError
-from autostrategy.runtime.sources import Counters, ModelSource, Source
-from autostrategy.runtime.state import State
+from autostrategy.runtime.state.sources import Counters, ModelSource, Source
+from autostrategy.runtime.state.training_state import State
 
 
 def save(session: Session, folder: Path, more: Mapping[str, Any]) -> None:
@@ -102,7 +103,7 @@ def opened(session: Session, path: Path) -> Checkpoint:
     found: list[Checkpoint] = []
 
     def check() -> str:
-        found.append(Checkpoint(series.find(path), group.rank, group.size))
+        found.append(Checkpoint(rotation.find(path), group.rank, group.size))
         return str(found[0].manifest["sha256"])
 
     if len(set(on_all(group, what, check))) > 1:

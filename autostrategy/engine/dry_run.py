@@ -8,21 +8,22 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-from autostrategy import limits
 from autostrategy.backend import modes
-from autostrategy.compiler.compile import Compiler
-from autostrategy.compiler.estimate import Figures
-from autostrategy.compiler.preview import Preview
-from autostrategy.engine import choosing, listing
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.cost.estimator import Figures
+from autostrategy.cost.preview import Preview
+from autostrategy.cost.timing import Times, Timing
+from autostrategy.engine import listing
+from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.graph.printer import Printer
 from autostrategy.planner.machine import prices_for
-from autostrategy.planner.timing import Times, Timing
 from autostrategy.schedule import Timeline
-from autostrategy.terminal import show_name
+from autostrategy.utils import limits
+from autostrategy.utils.terminal import show_name
 
 _ALL_RANKS_UP_TO = 16  # beyond it, one rank of each pipeline stage stands for the others
 
@@ -55,9 +56,9 @@ class DryRun(Preview):
         if strategy.tuning.enable:
             note(f"{strategy.where('tuning.enable')}: timing at the first update may choose another strategy than this")
         if self.prices and strategy.auto_mode == "full" and session.optimizer and mode in (None, "train"):
-            search = choosing.search(session, batch, world_size, self.prices)
+            search = choose.search(session, batch, world_size, self.prices)
             best = search.run()[0]
-            self._notes.update(dict.fromkeys([*search.notes, choosing.announcement(best, self.prices)]))
+            self._notes.update(dict.fromkeys([*search.notes, choose.announcement(best, self.prices)]))
             strategy, traces = best.strategy, search.problem.traces
         model, optimizer, passes = session.model, session.optimizer, session.passes
         compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)

@@ -9,18 +9,18 @@ from typing import Any
 import paddle
 
 from autostrategy.backend.callbacks import Callbacks, Host
-from autostrategy.backend.layers import LayerModel
-from autostrategy.backend.optimizers import parameters_of
-from autostrategy.compiler.passes import Pass
-from autostrategy.engine import loops
+from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.state.optimizers import parameters_of
+from autostrategy.compiler.pass_manager import Pass
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts
 from autostrategy.engine.data.shares import SharedBatches
-from autostrategy.engine.fitting import Fit, Saves
-from autostrategy.engine.loops import History, Logs
-from autostrategy.engine.position import Position
+from autostrategy.engine.fit import evaluation
+from autostrategy.engine.fit.evaluation import History, Logs
+from autostrategy.engine.fit.loop import Fit, Saves
+from autostrategy.engine.fit.progress import Progress
+from autostrategy.engine.fit.resume_state import Position
 from autostrategy.engine.programs import Programs
-from autostrategy.engine.progress import Progress
 from autostrategy.engine.saving import as_path
 from autostrategy.engine.session import Session
 from autostrategy.engine.static import parallelize
@@ -167,7 +167,7 @@ class Engine(Programs, Host):
 
     def _evaluate(self, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
         progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
-        return loops.evaluate(partial(self._run, "eval"), batches, self._metrics, notify, progress)
+        return evaluation.evaluate(partial(self._run, "eval"), batches, self._metrics, notify, progress)
 
     def predict(
         self,
@@ -183,7 +183,7 @@ class Engine(Programs, Host):
         batches = self._batches(test_data, test_sample_split, batch_size, collate_fn, steps)
         notify = self._callbacks(callbacks, batches, batch_size, verbose)
         progress = Progress("predict", batches.steps, 0, 10, 0 if notify.show_progress else verbose)
-        return loops.predict(partial(self._run, "predict"), batches, notify, progress)
+        return evaluation.predict(partial(self._run, "predict"), batches, notify, progress)
 
     def _callbacks(
         self, callbacks: Any, batches: Batches, batch_size: int | None, verbose: int, **params: Any

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
-from autostrategy.backend import executor
+from autostrategy.backend.lower import executor
 from autostrategy.compiler.plan import Routine
 from autostrategy.graph import Graph
 from autostrategy.graph.printer import show_type
 from autostrategy.schedule import draw
-from autostrategy.sizes import show_bytes, show_seconds
-from autostrategy.terminal import printable, show_name
+from autostrategy.utils.sizes import show_bytes, show_seconds
+from autostrategy.utils.terminal import printable, show_name
 
 if TYPE_CHECKING:
     from autostrategy.engine.dry_run import DryRun

@@ -6,13 +6,13 @@ from typing import Any
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.model import Spec
+from autostrategy.backend.capture.model import Spec
 from autostrategy.engine.batch import Batch, as_array, placeholder
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.loader import Feed, Loader
 from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.data.source import source_of
-from autostrategy.engine.loops import Logs
+from autostrategy.engine.fit.evaluation import Logs
 from autostrategy.engine.running import Running, default_names
 from autostrategy.engine.session import Session
 from autostrategy.engine.static import Trainer

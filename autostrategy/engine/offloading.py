@@ -9,8 +9,8 @@ from autostrategy.backend import modes
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph.storage import Offload
-from autostrategy.runtime.buckets import Held
-from autostrategy.runtime.profiler import Profiler
+from autostrategy.runtime.profiler.events import Profiler
+from autostrategy.runtime.state.buckets import Held
 
 _KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 

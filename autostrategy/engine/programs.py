@@ -5,8 +5,9 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend import executor, inference, modes
-from autostrategy.backend.model import Spec
+from autostrategy.backend import inference, modes
+from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.lower import executor
 from autostrategy.comm import launched
 from autostrategy.engine.batch import Batch, placeholder
 from autostrategy.engine.cost import Cost

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from autostrategy.backend import modes
-from autostrategy.backend.model import Spec
+from autostrategy.backend.capture.model import Spec
 from autostrategy.engine.base import Entrance
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.loops import Logs
-from autostrategy.engine.metrics import Metrics
+from autostrategy.engine.fit.evaluation import Logs
+from autostrategy.engine.fit.metrics import Metrics
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from autostrategy.backend import inference, modes
-from autostrategy.backend.programs import ProgramModel
-from autostrategy.engine import checkpoints, exporting
+from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.engine import checkpoints, export
 from autostrategy.engine.session import Session
 from autostrategy.errors import CheckpointError
 from autostrategy.graph import Graph
@@ -36,7 +36,7 @@ class Saving:
             checkpoints.save(self._session, as_path(path), self._position())
         else:
             prefix = as_path(path)
-            exporting.export(self._session, *self._inference_graph(), prefix)
+            export.export(self._session, *self._inference_graph(), prefix)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> None:
         """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it."""

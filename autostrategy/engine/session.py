@@ -9,27 +9,29 @@ from weakref import WeakSet
 import numpy as np
 
 from autostrategy.annotations.seed import manual_seed
-from autostrategy.backend import executor, modes, tensors
-from autostrategy.backend.model import Model
-from autostrategy.backend.optimizers import Optimizer
+from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.lower import executor
+from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.comm import Group, World, launched, world
-from autostrategy.compiler.compile import Compiler
-from autostrategy.compiler.passes import Pass
-from autostrategy.compiler.pieces import Piece, even
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.compiler.micro_batches import Piece, even
+from autostrategy.compiler.pass_manager import Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import mesh_for
-from autostrategy.engine import agreement, choosing
+from autostrategy.engine import rank_checks
+from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.graph import Graph
-from autostrategy.runtime.axes import Axes
 from autostrategy.runtime.interpreter import Interpreter
-from autostrategy.runtime.profiler import Profiler
-from autostrategy.runtime.sources import ModelSource, Source
-from autostrategy.runtime.state import State
-from autostrategy.runtime.trace import Trace
-from autostrategy.runtime.update import Update
+from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.optim.update import Update
+from autostrategy.runtime.profiler.events import Profiler
+from autostrategy.runtime.profiler.trace import Trace
+from autostrategy.runtime.state.sources import ModelSource, Source
+from autostrategy.runtime.state.training_state import State
 from autostrategy.strategy import Strategy
-from autostrategy.terminal import printable
+from autostrategy.utils.terminal import printable
 
 _HALF_UPDATED = "the weights are half updated, so they can be neither used nor saved; load a checkpoint to go on"
 
@@ -81,7 +83,7 @@ class Session:
         """The group of all ranks, which are checked to have come for the same job."""
         self.job.timeout = self.strategy.timeout
         everyone = self.job.group(tuple(range(self.job.size)))
-        agreement.same_setup(everyone, self.strategy, self.model, self.optimizer)
+        rank_checks.same_setup(everyone, self.strategy, self.model, self.optimizer)
         return everyone
 
     @property
@@ -91,7 +93,7 @@ class Session:
     def settle(self, batch: Batch) -> None:
         """Let the planner and tuning choose what the strategy leaves to them. Every rank must call it."""
         if not self.is_settled:
-            self.strategy = choosing.choose(self, batch)
+            self.strategy = choose.choose(self, batch)
             for name in ("axes", "compiler"):
                 vars(self).pop(name, None)
 
@@ -140,7 +142,7 @@ class Session:
         if not isinstance(source, State) or source.layout is not layout:
             self.catch_up()
             axes = Axes(self.axes.world, self.axes.mesh, layout.placement.shard_degree)
-            agreement.same_graph(axes.group("world"), layout)
+            rank_checks.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
         return source
 
@@ -176,7 +178,7 @@ class Session:
                 self._begun.add(mode)
                 if mode == "train":
                     self._note_what_is_left_behind()
-            agreement.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
+            rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
             pieces, plans = self.prepare(mode, batch, outputs)
             trace, state = self._trace, self.state()

@@ -7,9 +7,9 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import tensors
-from autostrategy.backend.optimizers import parameters_of
-from autostrategy.backend.programs import ProgramModel
-from autostrategy.compiler.passes import Pass
+from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.state.optimizers import parameters_of
+from autostrategy.compiler.pass_manager import Pass
 from autostrategy.engine.base import Entrance
 from autostrategy.engine.batch import Batch, as_array
 from autostrategy.engine.session import Session

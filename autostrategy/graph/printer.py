@@ -6,7 +6,7 @@ from typing import Any
 
 from autostrategy.graph.dtypes import short
 from autostrategy.graph.ir import Const, Feed, Graph, Meta, Op, Value
-from autostrategy.terminal import show_name
+from autostrategy.utils.terminal import show_name
 
 _COMMENT_COLUMN = 72
 _LONGEST_ATTRIBUTE = 60

@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from autostrategy.kernels.elementary import normal, sigmoid
-from autostrategy.kernels.jit import In1, Out1, kernel
+from autostrategy.kernels.jit.declare import In1, Out1, kernel
+from autostrategy.kernels.jit.vector import LANES, if_less, load, store
 from autostrategy.kernels.threads import by_rows
-from autostrategy.kernels.vector import LANES, if_less, load, store
 from autostrategy.kernels.views import flat
 
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x ** 3).

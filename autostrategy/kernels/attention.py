@@ -11,22 +11,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from autostrategy.kernels.jit import In2, Out1, Out2, Strided4, helper, inline, kernel
+from autostrategy.kernels.jit.declare import In2, Out1, Out2, Strided4, helper, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, pointer, splat, store
 from autostrategy.kernels.softmax import dot, largest, normalise, pull_back
 from autostrategy.kernels.threads import by_rows, scratch, spread
 from autostrategy.kernels.tiles import multiply, pack, pack_transposed, padded
-from autostrategy.kernels.vector import (
-    LANES,
-    Pointer,
-    at,
-    if_less,
-    lane_sum,
-    load,
-    load_or,
-    pointer,
-    splat,
-    store,
-)
 from autostrategy.kernels.views import rows, shaped, strided, writable
 
 # Queries taken at once. Fewer would skip more of a causal mask, but make the key gradients' products shallow.

@@ -8,10 +8,10 @@ import numpy as np
 from llvmlite import binding
 
 from autostrategy.kernels import mkl
-from autostrategy.kernels.jit import In1, Out1, Strided2, helper, kernel
+from autostrategy.kernels.jit.declare import In1, Out1, Strided2, helper, kernel
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, pointer, prefetch, store
 from autostrategy.kernels.threads import scratch, spread
 from autostrategy.kernels.tiles import multiply, pack, pack_transposed, padded
-from autostrategy.kernels.vector import LANES, Pointer, at, load, pointer, prefetch, store
 from autostrategy.kernels.views import shaped, strided, writable
 
 # Floats in a packed block of the right operand: 256 KiB, which stays in the second-level cache.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit import In1, Out1, inline, kernel
+from autostrategy.kernels.jit.declare import In1, Out1, inline, kernel
 from autostrategy.kernels.threads import spread
 from autostrategy.kernels.views import flat
 

@@ -5,8 +5,8 @@ Each polynomial is summed as two halves, since the processor would otherwise wai
 
 from __future__ import annotations
 
-from autostrategy.kernels.jit import inline
-from autostrategy.kernels.vector import Vector, absolute, as_exponent, if_less
+from autostrategy.kernels.jit.declare import inline
+from autostrategy.kernels.jit.vector import Vector, absolute, as_exponent, if_less
 
 # Adding this rounds a float to an integer, and leaves that integer plus the exponent bias in the low bits.
 _ROUNDER = 1.5 * 2**23 + 127

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit import In2, Labels, Out1, Out2, kernel
+from autostrategy.kernels.jit.declare import In2, Labels, Out1, Out2, kernel
+from autostrategy.kernels.jit.vector import LANES, at, load, splat, store
 from autostrategy.kernels.threads import spread
-from autostrategy.kernels.vector import LANES, at, load, splat, store
 from autostrategy.kernels.views import rows, shaped
 
 

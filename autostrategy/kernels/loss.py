@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit import In1, In2, Labels, Out1, Out2, kernel
+from autostrategy.kernels.jit.declare import In1, In2, Labels, Out1, Out2, kernel
+from autostrategy.kernels.jit.vector import at
 from autostrategy.kernels.softmax import largest, normalise, rescale
 from autostrategy.kernels.threads import by_rows
-from autostrategy.kernels.vector import at
 from autostrategy.kernels.views import rows, shaped
 
 # Paddle's CPU op counts a label's logit as at most this far below the largest, so we do too.

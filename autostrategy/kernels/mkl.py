@@ -8,7 +8,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
-from autostrategy.kernels.jit import Strided2
+from autostrategy.kernels.jit.declare import Strided2
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 

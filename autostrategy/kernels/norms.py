@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from autostrategy.kernels.jit import In1, In2, Out1, Out2, inline, kernel
+from autostrategy.kernels.jit.declare import In1, In2, Out1, Out2, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.threads import by_rows
-from autostrategy.kernels.vector import LANES, Pointer, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.views import rows, shaped
 
 

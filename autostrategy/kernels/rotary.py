@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit import Strided4, inline, kernel
+from autostrategy.kernels.jit.declare import Strided4, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, pointer, store
 from autostrategy.kernels.threads import spread
-from autostrategy.kernels.vector import LANES, Pointer, at, load, pointer, store
 from autostrategy.kernels.views import strided, writable
 
 Tables = tuple[np.ndarray, np.ndarray]

@@ -5,18 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.elementary import exp
-from autostrategy.kernels.jit import inline
-from autostrategy.kernels.vector import (
-    LANES,
-    Pointer,
-    if_less,
-    lane_max,
-    lane_sum,
-    load,
-    load_or,
-    splat,
-    store,
-)
+from autostrategy.kernels.jit.declare import inline
+from autostrategy.kernels.jit.vector import LANES, Pointer, if_less, lane_max, lane_sum, load, load_or, splat, store
 
 
 @inline

@@ -6,8 +6,8 @@ each, row after row, padded with zeros.
 
 from __future__ import annotations
 
-from autostrategy.kernels.jit import helper, inline
-from autostrategy.kernels.vector import LANES, Pointer, Vector, at, load, prefetch, splat, store, transpose8
+from autostrategy.kernels.jit.declare import helper, inline
+from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, load, prefetch, splat, store, transpose8
 
 
 @inline

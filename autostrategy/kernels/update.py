@@ -6,9 +6,9 @@ import functools
 
 import numpy as np
 
-from autostrategy.kernels.jit import Doubles, In1, Out1, inline, kernel
+from autostrategy.kernels.jit.declare import Doubles, In1, Out1, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, Vector, absolute, if_less, load, sqrt, store
 from autostrategy.kernels.threads import by_rows
-from autostrategy.kernels.vector import LANES, Vector, absolute, if_less, load, sqrt, store
 from autostrategy.kernels.views import flat
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)

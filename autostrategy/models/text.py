@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from autostrategy import host, limits
 from autostrategy.errors import ModelError
+from autostrategy.utils import host, limits
 
 _LESS = "give --data a smaller file"
 _OR_DEFAULT = "or leave out --data to learn Python's language reference"

@@ -4,15 +4,15 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autostrategy.backend.model import Model, Spec
-from autostrategy.backend.optimizers import Optimizer
-from autostrategy.compiler.compile import Compiler
-from autostrategy.compiler.estimate import Figures
-from autostrategy.compiler.passes import Pass
-from autostrategy.compiler.preview import Preview
+from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.compiler.pass_manager import Pass
+from autostrategy.cost.estimator import Figures
+from autostrategy.cost.model import Prices
+from autostrategy.cost.preview import Preview
+from autostrategy.cost.timing import Times, Timing
 from autostrategy.graph import Graph, Mesh
-from autostrategy.planner.prices import Prices
-from autostrategy.planner.timing import Times, Timing
 from autostrategy.strategy import Strategy
 
 

@@ -7,11 +7,11 @@ from typing import Any
 from autostrategy.planner.candidates import Candidate
 from autostrategy.planner.search import Search
 from autostrategy.planner.space import VOCABULARY
-from autostrategy.sizes import show_bytes, show_seconds
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.parsing import dump
 from autostrategy.strategy.tree import nested
-from autostrategy.terminal import printable
+from autostrategy.utils.sizes import show_bytes, show_seconds
+from autostrategy.utils.terminal import printable
 
 _ROWS = 10
 _PARTS = {"compute": "compute", "communication": "traffic", "optimizer": "optimizer", "idle": "pipeline bubble"}

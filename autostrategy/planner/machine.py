@@ -12,16 +12,17 @@ from typing import Any
 
 import paddle
 
-from autostrategy import __version__, host, limits
+from autostrategy import __version__
 from autostrategy.backend import modes
-from autostrategy.cache_lock import cache_lock
 from autostrategy.comm import launched
+from autostrategy.cost.cluster import Cluster, read_cluster
+from autostrategy.cost.model import Prices
 from autostrategy.errors import StrategyError
-from autostrategy.launch import launch
-from autostrategy.planner.cluster import Cluster, read_cluster
-from autostrategy.planner.prices import Prices
+from autostrategy.launch.local import launch
 from autostrategy.strategy import Strategy
-from autostrategy.terminal import printable
+from autostrategy.utils import host, limits
+from autostrategy.utils.cache_lock import cache_lock
+from autostrategy.utils.terminal import printable
 
 LOCAL = "local"
 _DEFAULT_GPU = "a100"

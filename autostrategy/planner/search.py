@@ -12,18 +12,18 @@ from itertools import pairwise
 from math import ceil, inf
 from typing import Any, NamedTuple
 
-from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Mesh
+from autostrategy.planner.analytic import Line, Sketch
 from autostrategy.planner.candidates import Candidate, Problem
-from autostrategy.planner.sketch import Line, Sketch
+from autostrategy.planner.model_summary import Study
 from autostrategy.planner.space import EXTRAS, VOCABULARY, Layout, Space, completed
-from autostrategy.planner.study import Study
-from autostrategy.schedule.collector import collector_paused
-from autostrategy.sizes import read_bytes, show_bytes
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
+from autostrategy.utils import limits
+from autostrategy.utils.garbage_collection import collector_paused
+from autostrategy.utils.sizes import read_bytes, show_bytes
 
 MARGIN = 1.03  # measured peaks lie up to this far above the predicted ones
 _DEVICE_SHARE = 0.9

@@ -6,13 +6,13 @@ import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.pieces import Piece
+from autostrategy.compiler.micro_batches import Piece
 from autostrategy.compiler.plan import Plan
 from autostrategy.runtime import routines
+from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.outputs import Outputs
 from autostrategy.runtime.routines import Frame, Moment
-from autostrategy.runtime.state import State
-from autostrategy.runtime.update import Update
+from autostrategy.runtime.state.training_state import State
 from autostrategy.schedule import Action
 
 

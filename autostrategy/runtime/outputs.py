@@ -5,11 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.compiler.pieces import Piece
+from autostrategy.compiler.micro_batches import Piece
 from autostrategy.compiler.plan import Plan
 from autostrategy.graph import Output
 from autostrategy.graph.dtypes import widened
-from autostrategy.runtime.axes import Axes
+from autostrategy.runtime.mesh_groups import Axes
 
 
 class Outputs:

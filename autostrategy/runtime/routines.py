@@ -9,18 +9,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from autostrategy.backend import executor, tensors
-from autostrategy.backend.templates import takes_seed
+from autostrategy.backend import tensors
+from autostrategy.backend.lower import executor
+from autostrategy.backend.lower.templates import takes_seed
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.pieces import Piece
+from autostrategy.compiler.micro_batches import Piece
 from autostrategy.compiler.plan import Routine, Step
 from autostrategy.errors import ModelError
 from autostrategy.graph import Const, Feed, Graph, Op, Value
-from autostrategy.runtime.axes import Axes
-from autostrategy.runtime.buckets import Held
 from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
-from autostrategy.runtime.state import State
-from autostrategy.runtime.update import Update
+from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.optim.update import Update
+from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.training_state import State
 
 _FAILURES = (ValueError, RuntimeError, IndexError, OSError)  # what Paddle's kernels raise
 

@@ -7,8 +7,8 @@ from math import floor, isfinite
 from autostrategy.errors import StrategyError
 from autostrategy.schedule import orders, recipes
 from autostrategy.schedule.action import Action
-from autostrategy.schedule.collector import collector_paused
 from autostrategy.schedule.simulator import simulate
+from autostrategy.utils.garbage_collection import collector_paused
 
 _FIXED = {
     "FThenB": recipes.forward_then_backward,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from autostrategy.errors import StrategyError
 from autostrategy.schedule.action import Action
-from autostrategy.schedule.collector import collector_paused
+from autostrategy.utils.garbage_collection import collector_paused
 
 # A send's matching receive, and the distance to the chunk that makes it.
 _MATCH = {"send_forward": ("recv_forward", 1), "send_backward": ("recv_backward", -1)}

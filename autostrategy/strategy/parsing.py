@@ -15,7 +15,7 @@ import yaml
 
 from autostrategy.errors import StrategyError
 from autostrategy.strategy.tree import MAX_DEPTH, MAX_NODES, Node, Place, Problems, located
-from autostrategy.terminal import CONTROL, escaped
+from autostrategy.utils.terminal import CONTROL, escaped
 
 # YAML 1.2's numbers. PyYAML follows 1.1, where 1e3 is text, 010 is eight and 2:4 is 124.
 INTEGER = re.compile(r"[-+]?[0-9][0-9_]{0,60}(?<!_)\Z")

@@ -10,7 +10,6 @@ from typing import Any, Literal, get_origin
 
 from pydantic import PrivateAttr
 
-from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats, sources
 from autostrategy.strategy.compression import CompressionTrainingConfig
@@ -38,7 +37,8 @@ from autostrategy.strategy.parsing import dump
 from autostrategy.strategy.section import Rules, Section, section_type, subsection
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, located
 from autostrategy.strategy.values import inert, setting, show
-from autostrategy.terminal import printable
+from autostrategy.utils import limits
+from autostrategy.utils.terminal import printable
 
 
 class Strategy(Section):

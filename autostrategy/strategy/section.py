@@ -13,7 +13,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, nearest
 from autostrategy.strategy.values import ValueType, show
-from autostrategy.terminal import escaped, printable
+from autostrategy.utils.terminal import escaped, printable
 
 # A broken rule: the dotted name of the field to blame, from the section that yields it, and the message.
 Rules = Iterator[tuple[str, str]]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from autostrategy.errors import StrategyError
-from autostrategy.terminal import Lines
+from autostrategy.utils.terminal import Lines
 
 # Far beyond any real strategy, and small enough that a runaway one is refused at once.
 MAX_DEPTH = 32

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from autostrategy.backend.plain import Arrays
+from autostrategy.backend.reference.trainer import Arrays
 from autostrategy.errors import ModelError
 from autostrategy.verify.runs import Key, Outcome
 

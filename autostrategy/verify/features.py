@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from autostrategy.compiler.passes import Pass
+from autostrategy.compiler.pass_manager import Pass
 from autostrategy.graph.patterns import within
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested

@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.optimizers import Optimizer, Rule
-from autostrategy.backend.plain import Arrays, Part, Plain, fixed_rows, fresh
-from autostrategy.backend.weights import Weight
+from autostrategy.backend.reference.trainer import Arrays, Part, Plain, fixed_rows, fresh
+from autostrategy.backend.state.optimizers import Optimizer, Rule
+from autostrategy.backend.state.weights import Weight
 from autostrategy.comm import World
-from autostrategy.compiler.pieces import Division, even
+from autostrategy.compiler.micro_batches import Division, even
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session

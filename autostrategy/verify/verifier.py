@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from functools import partial
 
 from autostrategy.backend import modes
-from autostrategy.backend.plain import is_eager
-from autostrategy.backend.steady import frozen_statistics, without_dropout
+from autostrategy.backend.reference.determinism import frozen_statistics, without_dropout
+from autostrategy.backend.reference.trainer import is_eager
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
-from autostrategy.terminal import Lines
+from autostrategy.utils.terminal import Lines
 from autostrategy.verify.compare import Comparison, Reference
 from autostrategy.verify.features import NUMERICS, Setup
 from autostrategy.verify.runs import PROBES, UPDATES, Groups, Runs

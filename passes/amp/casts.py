@@ -6,8 +6,9 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend import retyping, snippets
-from autostrategy.backend.op_names import current_name
+from autostrategy.backend.capture import op_builder
+from autostrategy.backend.lower import retyping
+from autostrategy.backend.lower.op_names import current_name
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import downstream, from_batch
@@ -24,7 +25,7 @@ _REARRANGING = ("triu", "tril", "reshape", "unsqueeze", "expand", "tile", "slice
 
 def cast(rewriter: Rewriter, arg: Value | Const, dtype: str, into: Value | None = None) -> Value:
     """Emit a cast that keeps the operand's split. With `into`, it defines that value."""
-    snippet = snippets.call(paddle.cast, (arg, dtype), {})
+    snippet = op_builder.call(paddle.cast, (arg, dtype), {})
     rewriter.splice(snippet, [arg])
     result = into or Value(arg.shape, dtype, getattr(arg, "split", None))
     rewriter.ops[-1] = rewriter.ops[-1].replace(outs=(result,))

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from autostrategy.backend import modes, retyping, tensors
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.backend import modes, tensors
+from autostrategy.backend.lower import retyping
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.dtypes import LOW_PRECISION

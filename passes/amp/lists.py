@@ -4,8 +4,8 @@ import difflib
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from autostrategy.backend.op_names import current_name, old_names, op_names
-from autostrategy.compiler.passes import Context
+from autostrategy.backend.lower.op_names import current_name, old_names, op_names
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.strategy.execution import AmpConfig

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from autostrategy.annotations.regions import GUARDED
-from autostrategy.backend.autocast import NO_CAST
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.backend.capture.autocast import NO_CAST
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, LossScaling, Op, patterns
 from autostrategy.graph.ir import flatten

@@ -7,12 +7,12 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.quantise import Grid, fake_quantise
-from autostrategy.compiler.effective import KEY
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
+from autostrategy.compression.records import KEY
+from autostrategy.compression.transforms.quantize import Grid, fake_quantise
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.runtime.routines import Moment
-from autostrategy.runtime.state import State
+from autostrategy.runtime.state.training_state import State
 
 from .sites import SECTION, Sites, site_of
 

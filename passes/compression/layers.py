@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from autostrategy.backend.model import Model
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.backend.capture.model import Model
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Op, Value, patterns
 from autostrategy.graph.analysis import downstream, from_batch, pruned

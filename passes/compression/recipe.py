@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from autostrategy.compiler.effective import Mask, Rounding, Treatment
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
+from autostrategy.compression.records import Mask, Rounding, Treatment
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.quantise import highest
-from autostrategy.compiler.effective import KEY
-from autostrategy.runtime.state import State
+from autostrategy.compression.records import KEY
+from autostrategy.compression.transforms.quantize import highest
+from autostrategy.runtime.state.training_state import State
 
 from .sites import Site
 

@@ -8,15 +8,15 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import tensors
-from autostrategy.backend.quantise import highest
-from autostrategy.compiler import effective
-from autostrategy.compiler.effective import Mask, Treatment
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
+from autostrategy.compression import records
+from autostrategy.compression.records import Mask, Treatment
+from autostrategy.compression.transforms.quantize import highest
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value, Variable
 from autostrategy.runtime.routines import Moment
-from autostrategy.runtime.sources import Source
-from autostrategy.runtime.state import State
+from autostrategy.runtime.state.sources import Source
+from autostrategy.runtime.state.training_state import State
 
 from .recipe import TECHNIQUES, Ranking, Recipe
 from .sites import SECTION
@@ -91,14 +91,14 @@ class CompressWeights(Pass):
 
     def exported(self, graph: Graph, context: Context, metadata: dict[str, Any]) -> Graph:
         """The export treats the weights themselves, by the record of the last batch."""
-        if "weights" not in metadata[effective.KEY]:
+        if "weights" not in metadata[records.KEY]:
             context.note("no weight is pruned or quantised in the export, as no batch has run yet; run one first")
         return graph
 
     def before_batch(self, state: State, context: Context) -> None:
         if state not in self._waiting:
             recipe = context.decisions[_RECIPE]
-            effective.record(state.counters.metadata, recipe.treatments)
+            records.record(state.counters.metadata, recipe.treatments)
             # A mask that has zeros was chosen before a checkpoint, or under another layout.
             self._waiting[state] = [r for r in recipe.rankings if tensors.to_numpy(state.value(r.mask.source)).all()]
             self._prune(state, recipe)
@@ -127,7 +127,7 @@ class CompressWeights(Pass):
     def shown(self, name: str, array: np.ndarray, source: Source) -> np.ndarray:
         # Placed state has the masks of this strategy only, whichever one wrote the checkpoint that it came from.
         is_placed = isinstance(source, State)
-        treatment = self._compiled.get(name) if is_placed else effective.treatment_of(source.counters.metadata, name)
+        treatment = self._compiled.get(name) if is_placed else records.treatment_of(source.counters.metadata, name)
         for mask in treatment.masks if treatment else ():
             kept = mask.kept(tensors.to_numpy(source.whole(mask.source)), source.counters.updates)
             array = np.where(kept, array, array.dtype.type(0))

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from autostrategy import kernels
-from autostrategy.backend import gpu_fusions
-from autostrategy.compiler.passes import register_pass
+from autostrategy.backend.lower import gpu_fusions
+from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
-from autostrategy.compiler.passes import Context, Pass
+from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import learnt
 from autostrategy.graph.dtypes import LOW_PRECISION

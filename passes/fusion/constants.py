@@ -6,8 +6,8 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend import executor
-from autostrategy.compiler.passes import Context, register_pass
+from autostrategy.backend.lower import executor
+from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.graph import Const, Graph, Op, Primitive, Value
 from autostrategy.graph.ir import DETACH, map_args
 

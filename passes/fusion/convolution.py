@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from autostrategy import kernels
-from autostrategy.compiler.passes import register_pass
+from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from autostrategy import kernels
-from autostrategy.backend import gpu_fusions
-from autostrategy.compiler.passes import register_pass
+from autostrategy.backend.lower import gpu_fusions
+from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op, Primitive
 
 from .base import Fusion, Match, is_dense, is_gpu_dense

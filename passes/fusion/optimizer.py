@@ -5,11 +5,11 @@ from typing import Any
 
 from autostrategy import kernels
 from autostrategy.backend import tensors
-from autostrategy.backend.optimizers import Rule
+from autostrategy.backend.state.optimizers import Rule
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.passes import register_pass
+from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op
-from autostrategy.runtime.arithmetic import Arithmetic, Powers, clipped, wide
+from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, clipped, wide
 
 from .base import Fusion, Match
 from .kernel import borrowed

@@ -1,6 +1,6 @@
 """Paddle's name for something that tensor parallelism does here without a fusion."""
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh
 from autostrategy.graph.storage import TILE, Offload
 

@@ -1,6 +1,6 @@
 """The profiler's settings. The runtime does the counting, so the graph stays as it is."""
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph
 
 

@@ -11,7 +11,7 @@ from autostrategy.graph import Graph, Op, Placement, Primitive, Value
 from autostrategy.graph.analysis import successors
 from autostrategy.graph.storage import slot_kind
 from autostrategy.runtime.routines import Moment
-from autostrategy.runtime.sweep import READING
+from autostrategy.runtime.state.tiles import READING
 
 
 def _bring(moment: Moment, op: Op) -> Future[Any]:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autostrategy.compiler.estimate import work
+from autostrategy.cost.estimator import work
 from autostrategy.graph import Graph, Op
 from autostrategy.graph.analysis import flops, from_batch, learnt
 

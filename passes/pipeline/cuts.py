@@ -6,7 +6,7 @@ from bisect import bisect_right
 from itertools import accumulate, pairwise
 from math import log2
 
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Op
 from autostrategy.graph.blocks import repeated_blocks

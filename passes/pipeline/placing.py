@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.graph import Graph, Op, Primitive, Value
 from autostrategy.graph.ir import map_args
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh
 from autostrategy.schedule import Schedule
 from autostrategy.strategy import PipelineConfig

@@ -9,10 +9,10 @@ from typing import Any
 
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
+from autostrategy.compression.transforms.absmax import KEY, top_level
 from autostrategy.graph import Op, Primitive
 from autostrategy.runtime.routines import Moment
-from autostrategy.runtime.state import State
-from autostrategy.shrink.absmax import KEY, top_level
+from autostrategy.runtime.state.training_state import State
 
 _MOMENTUM = 0.9
 

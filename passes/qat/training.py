@@ -7,12 +7,12 @@ from typing import Any
 
 import paddle
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
+from autostrategy.compression.transforms.absmax import KEY, rounded_activation, rounded_weight
 from autostrategy.graph import Graph, Op, Value, patterns
 from autostrategy.graph.ir import DETACH
-from autostrategy.runtime.state import State
-from autostrategy.shrink.absmax import KEY, rounded_activation, rounded_weight
+from autostrategy.runtime.state.training_state import State
 from autostrategy.strategy.execution import QATConfig
 
 from . import ranges

@@ -3,7 +3,7 @@
 from typing import Any
 
 from autostrategy.annotations.regions import RECOMPUTE
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op
 from autostrategy.strategy.memory import ActivationCheckpointingConfig
 

@@ -6,7 +6,7 @@ from itertools import accumulate, groupby, pairwise
 from math import isqrt
 
 from autostrategy.annotations.regions import RECOMPUTE
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op, blocks, patterns
 from autostrategy.graph.analysis import from_batch

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from autostrategy.backend import tensors
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Bucket, Graph, Op, Primitive, Value

@@ -1,6 +1,6 @@
 """From the sharding settings to what is divided, and into which buckets."""
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.strategy import ShardingConfig

@@ -3,7 +3,7 @@
 from itertools import accumulate
 from typing import Any
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 
 from .collectives import SUMS

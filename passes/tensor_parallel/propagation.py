@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.graph import Feed, Graph, Op, Primitive, Split, Value
 from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from autostrategy.compiler.passes import Context
+from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Op, Value
 from autostrategy.graph.annotation import ANNOTATION, MESH, SHARD, ShardSpec

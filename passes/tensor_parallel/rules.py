@@ -7,7 +7,7 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend import snippets
+from autostrategy.backend.capture import op_builder
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Split, Value
 from autostrategy.graph.ir import DETACH
@@ -142,7 +142,7 @@ def _reshape(op: Op) -> list[Factor]:
 
 
 def _reshaped(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    snippet = snippets.call(paddle.reshape, (op.args[0], op.result.shape), {})
+    snippet = op_builder.call(paddle.reshape, (op.args[0], op.result.shape), {})
     return rewriter.splice(snippet, op.args[:1], like=op.results)
 
 

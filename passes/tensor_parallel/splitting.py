@@ -1,6 +1,6 @@
 """The pass that splits weights and activations over the mp ranks."""
 
-from autostrategy.compiler.passes import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op, Split, Value
 from autostrategy.graph.analysis import pruned
 from autostrategy.graph.annotation import ANNOTATION

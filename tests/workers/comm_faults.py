@@ -9,7 +9,8 @@ import time
 
 import paddle
 
-from autostrategy.comm import launched, wire, world
+from autostrategy.comm import launched, world
+from autostrategy.comm.control import wire
 
 rank, size = launched()
 last = size - 1

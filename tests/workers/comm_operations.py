@@ -13,7 +13,7 @@ import paddle
 import pytest
 
 from autostrategy.comm import PeerError, launched, world
-from autostrategy.comm.segment import SWITCH
+from autostrategy.comm.transport.segment import SWITCH
 
 DTYPES = ["float16", "bfloat16", "float32", "float64", "int8", "uint8", "int16", "int32", "int64", "bool"]
 CASES = []

@@ -12,7 +12,7 @@ from parity import MLP_TASK, assert_same_weights, sgd
 from saved import Samples, Stream, plain_weights
 
 from autostrategy.comm import PeerError, world
-from autostrategy.comm.link import Link
+from autostrategy.comm.p2p import Link
 
 
 def summed_gradients_make_twice_the_step():

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
-from autostrategy import limits
-from autostrategy.backend import loaders, modes
+from autostrategy.backend import modes
+from autostrategy.backend.data import loaders
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import readers, workers
 from autostrategy.engine.data.readers import Pass, Reader
@@ -16,6 +16,7 @@ from autostrategy.engine.data.source import Indices, InOrder, Source
 from autostrategy.engine.data.team import Team
 from autostrategy.engine.data.workers import WorkerReader
 from autostrategy.errors import ModelError
+from autostrategy.utils import limits
 
 
 def check_counts(**counts: Any) -> None:

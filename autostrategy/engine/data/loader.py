@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend.loaders import Workers
+from autostrategy.backend.data.loaders import Workers
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import Shares

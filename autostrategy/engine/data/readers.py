@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from autostrategy.backend.generators import Generators
+from autostrategy.backend.data.generators import Generators
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
 from autostrategy.engine.data.rows import Assignment, OwnRows

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autostrategy.compiler.pieces import Piece, even
+from autostrategy.compiler.micro_batches import Piece, even
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
-from autostrategy.runtime.axes import Axes
+from autostrategy.runtime.mesh_groups import Axes
 
 Report = dict[str, Any]
 

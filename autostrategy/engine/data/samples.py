@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import xxhash
 
-from autostrategy.backend.nests import leaves
+from autostrategy.backend.capture.pytree import leaves
 from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch, as_array
 from autostrategy.errors import ModelError

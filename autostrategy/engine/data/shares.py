@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.compiler.pieces import Piece, even
+from autostrategy.compiler.micro_batches import Piece, even
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
 from autostrategy.engine.data.source import source_of

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend import loaders
-from autostrategy.backend.generators import Generators
-from autostrategy.backend.loaders import Workers
+from autostrategy.backend.data import loaders
+from autostrategy.backend.data.generators import Generators
+from autostrategy.backend.data.loaders import Workers
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
 from autostrategy.errors import ModelError

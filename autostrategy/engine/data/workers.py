@@ -11,8 +11,8 @@ from functools import partial
 from itertools import chain, count
 from typing import Any, NamedTuple
 
-from autostrategy.backend.loaders import Result, Workers
-from autostrategy.engine import agreement
+from autostrategy.backend.data.loaders import Result, Workers
+from autostrategy.engine import rank_checks
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
 from autostrategy.engine.data.readers import Pass
@@ -20,7 +20,7 @@ from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
 from autostrategy.engine.data.team import Team, batch_of, inputs_in
 from autostrategy.errors import ModelError
-from autostrategy.terminal import Lines
+from autostrategy.utils.terminal import Lines
 
 
 class _Task(NamedTuple):
@@ -139,5 +139,5 @@ def _received(team: Team, indices: Indices, owner: int, result: Result) -> Resul
             raise ModelError(Lines.of(each["error"].split("\n")))
     for key, what in (("order", "order of samples"), ("probes", "first sample")):
         if other := next((rank for rank, each in enumerate(reports) if each[key] != reports[0][key]), 0):
-            raise agreement.different_batches(f"rank {other} has another {what} than rank 0")
+            raise rank_checks.different_batches(f"rank {other} has another {what} than rank 0")
     return team.arrays_from(owner, arrays), reports[owner]

@@ -1,0 +1,282 @@
+"""Tracing a Layer, built in eager or in static mode, with its loss."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import paddle
+
+from autostrategy.backend import modes
+from autostrategy.backend.capture import autocast, marks
+from autostrategy.backend.capture.lift import users_line
+from autostrategy.backend.capture.model import Model, Scope, Spec, ancestry, state_sources
+from autostrategy.backend.capture.pytree import leaves, loss_arguments, loss_in, own_loss
+from autostrategy.backend.capture.shapes import specialise
+from autostrategy.backend.capture.shortcuts import quick_tracing, without_layer_labels
+from autostrategy.backend.state.scope import ScopeWeight
+from autostrategy.backend.state.weights import EagerWeight, Weight
+from autostrategy.errors import ModelError
+from autostrategy.graph import Graph
+from autostrategy.graph.analysis import pruned
+from autostrategy.graph.ir import Call
+from autostrategy.utils.terminal import show_name
+
+
+def _identity(tensor: Any) -> Hashable:
+    return tensor.name if isinstance(tensor, paddle.pir.Value) else id(tensor)
+
+
+class LayerModel(Model):
+    def __init__(self, layer: Any, loss: Any, also: Sequence[Any] = ()) -> None:
+        """`also` are the optimizer's parameters, which need not all be the layer's."""
+        super().__init__()
+        self._call, self._loss, self._is_trained = layer, loss, bool(also)
+        self._by_identity: dict[Hashable, Weight] = {}
+        self._captured = self._counted = 0  # weights without a key, among the first so many
+        self._roots = [(p, root) for p, root in (("", layer), ("loss", loss)) if isinstance(root, paddle.nn.Layer)]
+        self._layers = {
+            id(sublayer): (path, sublayer)
+            for prefix, root in reversed(self._roots)
+            for path, sublayer in root.named_sublayers(prefix, include_self=True)
+        }
+        self._children = self._child_ids()
+        self._volatile: set[tuple[int, str]] = set()  # attributes that forward itself changes, such as a counter
+        owners: dict[Hashable, list[Any]] = {}
+        for _, sublayer in self._layers.values():
+            for param in (param for param in sublayer._parameters.values() if param is not None):
+                owners.setdefault(_identity(param), [layer] if self._is_layer else []).append(sublayer)
+        for prefix, root in self._roots:
+            for key, tensor in root.state_dict().items():
+                weight = self._adopt(f"{prefix}.{key}".lstrip("."), tensor, owners.get(_identity(tensor), ()))
+                if root is layer:
+                    self.keys[key] = weight.name
+            for key, tensor in root.named_buffers(prefix):
+                self._adopt(key, tensor)
+        for param in also:
+            self.adopt(param)
+        self._startup.find()
+        self._tensors = self._own_tensors()
+        self._swaps = 0  # of buffers for ones of another shape or type, which only a new trace can read
+
+    def adopt(self, param: Any) -> Weight:
+        weight = self._adopt(None, param)
+        if not self._is_layer:
+            self.keys[weight.name] = weight.name
+        return weight
+
+    @property
+    def _is_layer(self) -> bool:
+        return isinstance(self._call, paddle.nn.Layer)
+
+    def _adopt(self, name: str | None, tensor: Any, owners: Sequence[Any] = ()) -> Weight:
+        if _identity(tensor) not in self._by_identity:
+            name = name or self._next_captured()
+            is_static = isinstance(tensor, paddle.pir.Value)
+            weight = ScopeWeight(name, tensor, self._startup) if is_static else EagerWeight(name, tensor, owners)
+            self.weights[name] = self._by_identity[_identity(tensor)] = weight
+        return self._by_identity[_identity(tensor)]
+
+    def _next_captured(self) -> str:
+        added = islice(reversed(self.weights), len(self.weights) - self._counted)
+        self._captured += sum(name.startswith("captured.") for name in added)
+        self._counted = len(self.weights)
+        return f"captured.{self._captured}"
+
+    def condition(self) -> Hashable:
+        flags = tuple((w.frozen, w.has_gradient_hooks()) for w in self.weights.values() if w.is_parameter)
+        if self._child_ids() != self._children:
+            raise ModelError("a sublayer was added or replaced after the engine was made; make a new engine")
+        return flags, self._swaps, tuple(value for key, value in self._settings().items() if key not in self._volatile)
+
+    def _own_tensors(self) -> dict[tuple[str, str], Any]:
+        return {
+            (path, name): tensor
+            for path, layer in self._layers.values()
+            for held in (layer._parameters, layer._buffers)
+            for name, tensor in held.items()
+        }
+
+    def follow_assignments(self) -> None:
+        now = self._own_tensors()
+        for place, old in self._tensors.items():
+            if (new := now.get(place)) is not old and (weight := self._by_identity.get(id(old))):
+                self._replace(weight, new, has_other_places=any(tensor is old for tensor in now.values()))
+        self._tensors = now
+
+    def _replace(self, weight: Weight, new: Any, has_other_places: bool) -> None:
+        old = weight.param
+        fits = isinstance(new, paddle.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
+        if fits and not (weight.is_parameter or has_other_places or id(new) in self._by_identity):
+            weight.param = new
+            self._by_identity[id(new)] = self._by_identity.pop(id(old))
+        elif weight.is_parameter or weight.name in self.keys.values():
+            raise ModelError(
+                f"{show_name(weight.name)} was replaced or removed after the engine was made; write to it with "
+                "set_value(), or make a new engine"
+            )
+        else:
+            self._swaps += 1
+
+    def _settings(self) -> dict[tuple[int, str], Any]:
+        """The layers' plain attributes, such as `training` or a dropout rate, which tracing bakes in."""
+        return {
+            (key, name): value
+            for key, (_, layer) in self._layers.items()
+            for name, value in vars(layer).items()
+            if type(value) in (bool, int, float, str) and name[0] != "_"
+        }
+
+    def _child_ids(self) -> list[int]:
+        return [id(child) for _, layer in self._layers.values() for child in layer._sub_layers.values()]
+
+    def start_training(self) -> None:
+        """A model that is in training mode already keeps the layers that the user put in eval mode."""
+        for _, root in self._roots:
+            if not root.training:
+                root.train()
+
+    def loss_of(self, batch: list[Any], inputs: int) -> Any:
+        """What training minimises, by plain calls. The first `inputs` tensors are the model's."""
+        return loss_in(_call_with_loss(self._call, self._loss, batch, inputs)[1])
+
+    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
+        call, loss = self._call, None if mode == "predict" else self._loss
+        inputs = sum(not spec.is_label for spec in specs)
+        losses: list[Any] = []
+
+        @paddle.jit.not_to_static
+        def losses_in(result: Any) -> list[Any]:
+            if loss is not None or mode == "train":
+                losses.append(loss_in(result))
+            elif mode == "eval":
+                losses.extend(own_loss(result, self._is_trained))
+            return losses
+
+        def forward(batch: list[Any]) -> list[Any]:
+            outputs, result = _call_with_loss(call, loss, batch, inputs)
+            return [*outputs, *losses_in(result)]
+
+        self.follow_assignments()
+        before = self._settings()
+        is_static = any(isinstance(weight, ScopeWeight) for weight in self.weights.values())
+        record = self._record_static if is_static else self._record_eager
+        try:
+            with (
+                self._in_mode(mode),
+                self._scopes() as scope,
+                autocast.marking_disabled_regions(),
+                modes.quiet() as caught,
+                record(forward, specs) as (ops, state, feeds, results),
+            ):
+                outputs = {f"output{index}": result for index, result in enumerate(results)}
+                if losses:
+                    outputs["loss"] = outputs.popitem()[1]
+                graph = self._lift(ops, state, feeds, outputs, scope)
+        except ModelError:
+            raise
+        except Exception as error:
+            shapes = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in specs)
+            raise ModelError(
+                f"the model and its loss cannot be traced for the arrays {shapes}: {_cause(error)}"
+            ) from error
+        after = self._settings()
+        self._volatile.update(key for key in after if before.get(key) != after[key])
+        self._children, self._tensors = self._child_ids(), self._own_tensors()
+        _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
+        return specialise(pruned(graph), {})
+
+    @contextmanager
+    def _record_eager(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
+        declared = [paddle.static.InputSpec(s.shape, s.dtype, f"batch{i}", True) for i, s in enumerate(specs)]
+        with modes.eager(), quick_tracing():
+            traced = paddle.jit.to_static(forward, input_spec=[declared], full_graph=True).concrete_program
+        state = [(source, self._adopt(None, tensor)) for tensor, source in zip(*traced.parameters)]
+        ops = traced.main_program.global_block().ops
+        feeds = {op.str_attr("name"): op.result(0) for op in ops if op.name() == "pd_op.data"}
+        yield ops, state, [feeds[spec.name] for spec in declared], paddle.utils.flatten(traced.outputs)
+
+    @contextmanager
+    def _record_static(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
+        """A layer that was built in static mode can be called only in its own program, which is then restored."""
+        program = next(iter(self.weights.values())).param.block.program
+        block = program.global_block()
+        before = {op.id() for op in block.ops}
+        try:
+            with modes.building(program), without_layer_labels():
+                feeds = [paddle.static.data(f"batch{i}", list(s.shape), s.dtype) for i, s in enumerate(specs)]
+                results = forward(feeds)
+            # A buffer that was computed in the layer's constructor is an op of the program, not a variable.
+            ops = ancestry(block.ops, before)
+            yield ops, [(source, self._adopt(None, source)) for source in state_sources(ops)], feeds, results
+        finally:
+            for op in reversed(block.ops):
+                if op.id() not in before and op.name() != "builtin.parameter":
+                    op.erase()
+
+    @contextmanager
+    def _in_mode(self, mode: str) -> Iterator[None]:
+        """Training goes by the layers' own modes, as an eager loop does."""
+        before = [(layer, layer.training) for _, layer in self._layers.values()]
+        for layer, training in before:
+            layer.training = training and mode == "train"
+        try:
+            yield
+        finally:
+            for layer, training in before:
+                layer.training = training
+
+    @contextmanager
+    def _scopes(self) -> Iterator[Scope]:
+        """Yields the layers that were being called when an op was built."""
+        since: list[int] = [-1]
+        stacks: list[tuple[Call, ...]] = [()]
+
+        def enter(layer: Any, inputs: Any) -> None:
+            since.append(marks.last_op_id())
+            stacks.append((*stacks[-1], Call(self._layers[id(layer)][0], type(layer).__name__, len(stacks))))
+
+        def leave(layer: Any, inputs: Any, outputs: Any) -> None:
+            since.append(marks.last_op_id())
+            stacks.append(stacks[-1][:-1])
+
+        layers = [layer for _, layer in self._layers.values()]
+        hooks = [layer.register_forward_pre_hook(enter) for layer in layers]
+        hooks += [layer.register_forward_post_hook(leave) for layer in layers]
+        try:
+            yield lambda op: stacks[bisect_left(since, op.id()) - 1]
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+
+def _call_with_loss(call: Any, loss: Any, batch: list[Any], inputs: int) -> tuple[list[Any], Any]:
+    """The model's tensors, and what the loss returns. Without a loss, what the model returns stands for that."""
+    result = call(*batch[:inputs])
+    outputs = leaves(result)
+    if loss is not None:
+        result = loss(*loss_arguments(result), *batch[inputs:])
+    return outputs, result
+
+
+def _cause(error: Exception) -> str:
+    """The innermost line of the user's and the error's own words, out of the long report that tracing gives."""
+    text = str(error).strip()
+    place = users_line(reversed(text.splitlines()))
+    words = re.split(r"\n\s*(?=\w+(?:Error|Exception): )", text)[-1]
+    advice = "; write x.shape[0], or make the lambda a def" if "has no len()" in words else ""
+    return f"{place}: {words}{advice}" if place else f"{words}{advice}"
+
+
+def _refuse_lost_writes(graph: Graph, warned: Sequence[str]) -> None:
+    """Tracing turns `x.add_(y)` into `x.add(y)`, which changes the model if the result is not used."""
+    kinds = {match[1] for text in warned if (match := re.search(r"mode, (\w+)_\(\) is the same as", text))}
+    returned = {output.value for output in graph.outputs.values()}
+    for op in graph.ops:
+        if op.kind in kinds and op.result not in graph.users and op.result not in returned:
+            raise ModelError(
+                f"{op.source or 'the model'}: {op.kind}_() does not work in place in a static graph, so its "
+                f"effect would be lost; assign the result, as in x = x.{op.kind}(...)"
+            )

@@ -1,0 +1,124 @@
+"""What is trained: a Layer with a loss, or a static program. Each gives a graph for a batch's shapes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from autostrategy.backend.capture.lift import Lifter, value_of
+from autostrategy.backend.capture.marks import weight_marks
+from autostrategy.backend.lower.templates import copy_template
+from autostrategy.backend.state.scope import Startup
+from autostrategy.backend.state.weights import DroppedWeight, OwnedWeight, Weight
+from autostrategy.errors import ModelError
+from autostrategy.graph import Const, Feed, Graph, Op, Output, Value, Variable
+from autostrategy.graph.ir import STORE, Call
+
+Scope = Callable[[Any], tuple[Call, ...]]
+
+
+class Spec(NamedTuple):
+    """One array of a batch."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    is_label: bool = False
+    has_rows: bool = True  # its first dimension counts samples
+
+
+class Model(ABC):
+    def __init__(self) -> None:
+        self.weights: dict[str, Weight] = {}  # in the order in which they are initialised
+        self.keys: dict[str, str] = {}  # of state_dict(), each to its weight's name
+        self.dropped: dict[str, str] = {}  # what `keys` has lost to the strategy
+        self.logged: set[str] = set()  # the fetches that the progress bar shows
+        self._startup = Startup()
+
+    @abstractmethod
+    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
+        """The forward graph in "train", "eval" or "predict" mode."""
+
+    def condition(self) -> Hashable:
+        """What the user may change between updates that changes the graph."""
+        return tuple(weight.frozen for weight in self.weights.values() if not isinstance(weight, OwnedWeight))
+
+    def follow_assignments(self) -> None:  # noqa: B027
+        """Take up the tensors that the user has put in the place of others."""
+
+    def adopt(self, param: Any) -> Weight | None:
+        """The weight of a parameter that the optimizer was given later. None if the model cannot read it."""
+        return None
+
+    def own(self, name: str, shape: Sequence[int], dtype: str, initial: Callable[[], np.ndarray]) -> None:
+        """Add a tensor that checkpoints keep and state_dict() leaves out, unless it is there already."""
+        if name not in self.weights:
+            self.weights[name] = OwnedWeight(name, shape, dtype, initial)
+
+    def drop(self, keys: Collection[str]) -> None:
+        """Take keys out of state_dict(), and give up the weights that no other key has."""
+        self.dropped |= {key: self.keys.pop(key) for key in keys if key in self.keys}
+        for name in set(self.dropped.values()) - set(self.keys.values()):
+            if not isinstance(self.weights[name], DroppedWeight):
+                self.weights[name] = DroppedWeight(self.weights[name])
+
+    def _lift(
+        self,
+        ops: Sequence[Any],
+        state: Sequence[tuple[Any, Weight]],
+        feeds: Sequence[Any],
+        outputs: Mapping[str, Any],
+        scope: Scope,
+    ) -> Graph:
+        lifter = Lifter(scope)
+        values = {weight.name: value_of(source) for source, weight in state}
+        for source, weight in state:
+            lifter.bind(source, values[weight.name], is_state=True)
+        fed = {value_of(source): Feed("batch", index) for index, source in enumerate(feeds)}
+        for source, value in zip(feeds, fed):
+            lifter.bind(source, value)
+        lifter.lift(op for op in ops if op.name() not in ("builtin.parameter", "pd_op.data"))
+        found = {name: Output(_as_value(lifter, lifter[source])) for name, source in outputs.items()}
+        lifted = lifter.finish()
+        for number, op in enumerate(op for op in lifted if "fetch" in op.marks):
+            name = op.marks["fetch"] or f"fetch{number}"
+            found[f"fetch:{name}"] = Output(op.result)
+            if "logged" in op.marks:
+                self.logged.add(name)
+        written = {op.args[0] for op in lifted if op.impl is STORE}
+        variables = {}
+        for source, weight in state:
+            name, value = weight.name, values[weight.name]
+            if value in written and weight.is_parameter and not weight.frozen:
+                raise ModelError(
+                    f"the program writes to the trainable parameter {name}; leave updates to the optimizer, "
+                    "and do not call optimizer.minimize() as well"
+                )
+            is_weight = weight.is_parameter and value.is_float and value not in written
+            variables[name] = Variable(value, is_weight, marks=weight_marks(weight.param, source))
+        return Graph(tuple(lifted), variables, fed, found)
+
+
+def _as_value(lifter: Lifter, arg: Value | Const) -> Value:
+    if isinstance(arg, Value):
+        return arg
+    template = copy_template()
+    lifter.ops.append(Op("assign", (arg,), (Value(arg.shape, arg.dtype),), template.attrs, template))
+    return lifter.ops[-1].result
+
+
+def state_sources(ops: Sequence[Any]) -> Iterator[Any]:
+    for op in ops:
+        if op.name() == "builtin.parameter" or (op.name() == "pd_op.data" and op.result(0).persistable):
+            yield op.result(0)
+
+
+def ancestry(ops: Sequence[Any], old: set[int]) -> list[Any]:
+    """The ops that are not `old`, and the old ones that they read."""
+    read: set[int] = set()
+    kept = []
+    for op in reversed(ops):
+        if op.id() not in old or op.id() in read:
+            read.update(source.get_defining_op().id() for source in op.operands_source() if source.initialized())
+            kept.append(op)
+    return kept[::-1]

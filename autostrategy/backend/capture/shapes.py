@@ -1,0 +1,120 @@
+"""Giving fixed shapes to a graph that was built with a batch dimension of -1.
+
+Paddle infers shapes only while an op is first built, so each op whose shape is open runs once, on zeros.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from autostrategy.backend import modes, tensors
+from autostrategy.backend.lower.executor import executable
+from autostrategy.graph import Const, Graph, Op, Value
+from autostrategy.graph.analysis import pruned
+from autostrategy.graph.ir import map_args
+
+_DATA_DEPENDENT = ("nonzero", "masked_select", "unique", "bincount", "nms", "multiclass_nms", "sequence_mask")
+_LONGEST_SHAPE = 9  # an integer tensor up to this long may be a shape, or an axis or a count
+_OF_SHAPE = ("shape", "shape64", "numel")
+_SHAPE_ARITHMETIC = frozenset(
+    "slice strided_slice stack concat cast reshape squeeze unsqueeze assign scale add subtract multiply divide "
+    "floor_divide remainder maximum minimum prod sum pow sqrt floor ceil".split()
+)
+
+
+def specialise(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Graph:
+    """`graph` for feeds of these shapes. What is computed from shapes alone becomes constant."""
+    known: dict[Value, Any] = {value: value.like(shape=shape) for value, shape in shapes.items()}
+    known = {value: fixed for value, fixed in known.items() if fixed.shape != value.shape}
+    is_open = (op.kind in _OF_SHAPE or not all(v.is_static for v in _settled(op)) for op in graph.ops)
+    if not known and not any(is_open):
+        return graph
+    constants: dict[Value, Const] = {}
+    ops = []
+    for op in graph.ops:
+        op = op.reading(lambda value: known.get(value, value))
+        if op.primitive:
+            found = [op.args[0].shape] * len(op.results)
+        else:
+            op = op.reading(lambda value: constants.get(value, value))
+            found = _result_shapes(op)
+        known.update({v: v.like(shape=shape) for v, shape in zip(op.results, found) if shape != v.shape})
+        op = op.replace(outs=map_args(op.outs, lambda value: known.get(value, value)))
+        if (const := _constant(op)) is not None:
+            constants[op.result] = const
+        ops.append(op)
+    return pruned(
+        graph.replace(
+            ops=tuple(ops),
+            feeds={known.get(value, value): feed for value, feed in graph.feeds.items()},
+            outputs={n: out._replace(value=known.get(out.value, out.value)) for n, out in graph.outputs.items()},
+        )
+    )
+
+
+def _settled(op: Op) -> tuple[Value, ...]:
+    """Batch norm's scratch space is always open, and is not worth a run."""
+    return op.results[:1] if op.kind.startswith("batch_norm") else op.results
+
+
+def _result_shapes(op: Op) -> list[tuple[int, ...]]:
+    declared = [value.shape for value in op.results]
+    if all(value.is_static for value in _settled(op)) or op.kind.startswith(_DATA_DEPENDENT):
+        return declared
+    if not all(value.is_static for value in op.inputs):
+        return declared
+    may_be_sizes = any(not value.is_float and value.numel <= _LONGEST_SHAPE for value in op.inputs)
+    probes = [_probe(_Signature(op), fill) for fill in ((0, 1) if may_be_sizes else (0,))]
+    if op.kind.startswith(("embedding", "gather", "index_", "take_along", "cross_entropy", "one_hot")):
+        probes = probes[:1]  # their integers are positions, and 1 may be out of range
+    if probes[0] is None or probes[0] != probes[-1]:
+        return declared
+    return [old if -1 not in old or new is None else new for old, new in zip(declared, probes[0])]
+
+
+class _Signature:
+    """An op that equals every op of the same kind and types."""
+
+    def __init__(self, op: Op) -> None:
+        self.op = op
+        self._key = (op.impl, map_args(op.args, lambda value: (value.shape, value.dtype, None)))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Signature) and self._key == other._key
+
+
+def _run(op: Op, fill: int) -> list[Any]:
+    inputs = list(dict.fromkeys(op.inputs))
+    with modes.eager():
+        return executable([op], inputs, op.results)([tensors.full(v.shape, fill, v.dtype) for v in inputs])
+
+
+@lru_cache(maxsize=4096)
+def _probe(signature: _Signature, fill: int) -> list[tuple[int, ...] | None] | None:
+    try:
+        results = _run(signature.op, fill)
+    except (ValueError, RuntimeError, IndexError, OSError):
+        return None  # the shape stays open, and the real data decides
+    return [None if result is None else tuple(result.shape) for result in results]
+
+
+def _constant(op: Op) -> Const | None:
+    if op.primitive or len(op.results) != 1 or not op.result.is_static or op.result.numel > _LONGEST_SHAPE:
+        return None
+    result = op.result
+    if op.kind in _OF_SHAPE and op.args[0] is not None and -1 not in op.args[0].shape:
+        value: Any = op.args[0].numel if op.kind == "numel" else list(op.args[0].shape)
+    elif op.inputs or op.kind not in _SHAPE_ARITHMETIC:
+        return None
+    else:
+        value = tensors.to_numpy(_run(op, 0)[0]).tolist()
+    if result.numel == 1 and "complex" not in result.dtype:
+        while isinstance(value, list):
+            (value,) = value
+        return Const(float(value), result.dtype, result.shape, on_host=not result.is_float)
+    if len(result.shape) == 1 and result.dtype == "int64":
+        return Const(tuple(value), result.dtype, result.shape)
+    return None

@@ -1,0 +1,1 @@
+"""The data plane: collectives over gloo, NCCL or shared memory."""

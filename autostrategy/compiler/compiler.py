@@ -1,0 +1,203 @@
+"""Tracing a model and running the strategy's passes, once for each batch shape."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.compiler.micro_batches import Division, Piece, underfilled
+from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
+from autostrategy.compiler.plan import Plan
+from autostrategy.compiler.settings import audit, mesh_for
+from autostrategy.errors import ModelError
+from autostrategy.graph import Graph
+from autostrategy.graph.analysis import differentiable, pruned
+from autostrategy.graph.ir import STORE
+from autostrategy.strategy import Strategy
+from autostrategy.utils.garbage_collection import collector_paused
+
+if TYPE_CHECKING:
+    from autostrategy.runtime.state.sources import Source
+    from autostrategy.runtime.state.training_state import State
+
+_PLANS_KEPT = 64
+_SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
+
+
+class Request(NamedTuple):
+    mode: str  # "train", "eval" or "predict"
+    specs: tuple[Spec, ...]  # of one micro-batch
+    is_piece: bool = False  # of a batch that has others
+    outputs: bool = False  # whether the model's outputs are wanted, beside the loss and the fetches
+
+    def sized(self, samples: int) -> "Request":
+        specs = (s._replace(shape=(samples, *s.shape[1:])) if s.has_rows else s for s in self.specs)
+        return self._replace(specs=tuple(specs))
+
+    @property
+    def samples(self) -> int:
+        return next((spec.shape[0] for spec in self.specs if spec.has_rows), 1)
+
+
+class Compiler:
+    """Needs shapes only: it starts no process and allocates no weights, for any world size."""
+
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer | None,
+        strategy: Strategy,
+        world_size: int,
+        device: str,
+        note: Callable[[str], None],
+        passes: Sequence[Pass] = (),
+        traces: dict[Hashable, Graph] | None = None,
+    ) -> None:
+        """Compilers of one model share their `traces`, as tracing takes longer than all passes."""
+        strategy.check()
+        self._traces = traces
+        self.model, self.optimizer, self.strategy = model, optimizer, strategy
+        self.mesh = mesh_for(strategy, world_size)
+        for text in (*strategy.notes, *audit(strategy, self.mesh)):
+            note(text)
+        self.division = Division.of(strategy, strategy.pipeline.enable or self.mesh.pp > 1)
+        self.manager = PassManager(passes_for(strategy, self.mesh, passes))
+        self.context = Context(self.mesh, device, optimizer, note=note, where=strategy.where, model=model)
+        for item in self.manager.passes:
+            item.adopt(model, self.context)
+        # The graph whose placement of the weights all plans share. It changes with what is trained.
+        self.layout: Graph | None = None
+        self._trained: frozenset[str] = frozenset()
+        self._written: frozenset[str] = frozenset()
+        self._moments = optimizer.moments() if optimizer else {}
+        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+
+    def follow_optimizer(self) -> None:
+        """Each update reads the optimizer's numbers. Plans depend only on its weights, and on the moments they have."""
+        if self.optimizer is None:
+            return
+        self.optimizer.refresh()
+        before, self._moments = self._moments, self.optimizer.moments()
+        now = self._moments
+        if now != before:
+            self._plans.clear()
+        if any(now.get(name, moments) != moments for name, moments in before.items()):
+            self._forget_layout()
+
+    def _forget_layout(self) -> None:
+        self.layout = None
+        self.context.decisions.clear()
+        self._plans.clear()
+
+    def request(
+        self, mode: str, specs: Sequence[Spec], shares: Sequence[int], outputs: bool = False
+    ) -> tuple[Request, list[list[Piece]]]:
+        """What to compile for the largest piece of a batch, and every dp rank's pieces."""
+        self.follow_optimizer()
+        pieces = self.division.pieces(shares)
+        if mode == "train" and (text := underfilled(self.mesh.pp, len(pieces[0]))):
+            self.context.note(text)
+        if mode == "train" and (text := _rounded_sum(self.strategy, len(pieces[0]))):
+            self.context.note(text)
+        request = Request(mode, tuple(specs), outputs=outputs)
+        if len(pieces) * len(pieces[0]) == 1:
+            return request, pieces
+        return request._replace(is_piece=True).sized(max(piece.size for row in pieces for piece in row)), pieces
+
+    @collector_paused()
+    def plan(self, request: Request, history: list[tuple[str, Graph]] | None = None) -> Plan:
+        """`history` receives the graph as it was traced, and after each pass."""
+        key = (request, self.model.condition())
+        if key not in self._plans or history is not None:
+            graph = self._trace(request)
+            doubled = partial(self._doubled, request) if request.is_piece else None
+            steps = [("traced", graph)] if history is not None else []
+            for name, graph in self.manager.steps(graph, replace(self.context, doubled=doubled)):  # noqa: B020
+                if history is not None:
+                    steps.append((name, graph))
+            if history is not None:
+                history += steps
+            self.layout = self.layout or graph
+            self._plans[key] = Plan(graph)
+            if len(self._plans) > _PLANS_KEPT:
+                self._plans.popitem(last=False)
+        self._plans.move_to_end(key)
+        return self._plans[key]
+
+    def before_batch(self, state: "State") -> None:
+        for item in self.manager.passes:
+            item.before_batch(state, self.context)
+
+    def after_update(self, state: "State", skipped: bool) -> None:
+        for item in self.manager.passes:
+            item.after_update(state, self.context, skipped)
+
+    def shown(self, name: str, array: np.ndarray, source: "Source") -> np.ndarray:
+        for item in self.manager.passes:
+            array = item.shown(name, array, source)
+        return array
+
+    def _forward(self, request: Request) -> Graph:
+        traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs)
+        graph = traces[key] = traces.get(key) or self.model.trace(*key)
+        wanted = {n: out for n, out in graph.outputs.items() if request.outputs or not n.startswith("output")}
+        return pruned(graph.replace(outputs=wanted, training=request.mode == "train"))
+
+    def _doubled(self, request: Request) -> Graph | None:
+        try:
+            return self._forward(request.sized(2 * request.samples))
+        except ModelError:
+            return None  # the batch size is fixed
+
+    def _trace(self, request: Request) -> Graph:
+        graph = self._forward(request)
+        written = self._written | {graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}
+        trained = self._trainable(graph) if graph.training else self._trained
+        if (trained, written) != (self._trained, self._written):
+            self._trained, self._written = trained, written
+            self._forget_layout()
+        variables = {
+            name: replace(variable, trainable=name in trained, is_weight=variable.is_weight and name not in written)
+            for name, variable in graph.variables.items()
+        }
+        return graph.replace(variables=variables)
+
+    def _trainable(self, graph: Graph) -> frozenset[str]:
+        if self.optimizer is None:
+            raise ModelError("training needs an optimizer; pass one to auto.Engine")
+        loss = graph.outputs["loss"].value
+        if loss.numel != 1 or not loss.is_float:
+            raise ModelError(
+                f"the loss is {loss.dtype}{list(loss.shape)}, but must be one float; reduce it with mean() or sum()"
+            )
+        offered = {
+            variable.value: name
+            for name, variable in graph.variables.items()
+            if name in self.optimizer.rules and not self.model.weights[name].frozen
+        }
+        reached = frozenset(offered[v] for v in differentiable(graph.ops, offered, loss) if v in offered)
+        if not reached:
+            raise ModelError(
+                "the loss depends on none of the optimizer's trainable parameters; give the optimizer this "
+                "model's parameters, and check stop_gradient and detach()"
+            )
+        return reached
+
+
+def _rounded_sum(strategy: Strategy, micro_batches: int) -> str | None:
+    """What to tell the user once a sum of gradients keeps no more than four bits of each term."""
+    amp = strategy.amp
+    if not amp.enable or amp.level == "o1" or amp.use_master_grad:
+        return None
+    bits = _SIGNIFICANT_BITS[amp.dtype]
+    if micro_batches < 2 ** (bits - 4):
+        return None
+    return (
+        f"amp: the gradients of an update's many micro-batches are summed in {amp.dtype}, which drops any term below "
+        f"1/{2**bits} of the sum; set amp.use_master_grad: true to sum them in float32"
+    )

@@ -1,0 +1,1 @@
+"""The passes that always run: they turn a forward graph into one update."""

@@ -1,0 +1,5 @@
+"""Data parallelism and gradient merge: making a graph compute its piece of the whole batch's loss."""
+
+from autostrategy.compiler.training.batch import decompose, seeds, sparse, weighting
+
+__all__ = ["decompose", "seeds", "sparse", "weighting"]

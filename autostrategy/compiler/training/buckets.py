@@ -1,0 +1,72 @@
+"""Packing weights into flat buffers, in the order in which forward reads them."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from autostrategy.compiler.pass_manager import Context, Pass, register_pass
+from autostrategy.graph import Bucket, Graph, Member, Mesh, Placement, Value
+
+_SMALL = 64  # a weight below this fraction of a bucket, such as a bias, rides with the one before it
+
+
+@register_pass("pack_weights")
+class PackWeights(Pass):
+    phase = "memory"
+    provides = ("buckets",)
+
+    def enabled(self, mesh: Mesh) -> bool:
+        return True
+
+    def apply(self, graph: Graph, context: Context) -> Graph:
+        return graph.replace(buckets=context.decide("buckets", lambda: _pack(graph, context)))
+
+
+def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
+    stages: dict[Value, set[int]] = defaultdict(set)
+    for op in graph.ops:
+        for value in op.inputs:
+            if value in graph.names and graph.variables[graph.names[value]].is_weight and value.numel:
+                stages[value].add(op.stage)
+    limit = graph.placement.bucket_numel
+    groups: list[tuple[tuple[str, tuple[int, ...], bool, tuple[str, ...]], list[Value]]] = []
+    filling: dict[object, tuple[list[Value], int]] = {}
+    for value, readers in stages.items():
+        name = graph.names[value]
+        trainable = graph.variables[name].trainable
+        moments = context.optimizer.rules[name].moments if trainable and context.optimizer else ()
+        kind = (value.dtype, tuple(sorted(readers)), trainable, moments)
+        values, size = filling.get(kind, ([], 0))
+        if not values or (size + value.numel > limit and (value.numel * _SMALL > limit or size > 2 * limit)):
+            values, size = [], 0
+            groups.append((kind, values))
+        values.append(value)
+        filling[kind] = values, size + value.numel
+    buckets = []
+    for number, (kind, values) in enumerate(groups):
+        offsets, numel = _lay_out([value.numel for value in values], graph.placement)
+        members = tuple(Member(graph.names[v], offset, v.shape) for v, offset in zip(values, offsets))
+        buckets.append(Bucket(number, members, numel, *kind))
+    return tuple(buckets)
+
+
+def _lay_out(sizes: Sequence[int], placement: Placement) -> tuple[list[int], int]:
+    """Each weight's offset, and a length that the shard degree divides."""
+    degree = placement.shard_degree
+    shard = -(-sum(sizes) // degree)
+    if not placement.keep_members_whole:
+        return list(accumulate(sizes[:-1], initial=0)), shard * degree
+    low, high = max(shard, *sizes), sum(sizes)
+    while low < high:  # the smallest shard with which they all fit
+        middle = (low + high) // 2
+        fits = _whole_offsets(sizes, middle)[-1] + sizes[-1] <= middle * degree
+        low, high = (low, middle) if fits else (middle + 1, high)
+    return _whole_offsets(sizes, low), low * degree
+
+
+def _whole_offsets(sizes: Sequence[int], shard: int) -> list[int]:
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end if end % shard + size <= shard else end - end % shard + shard)
+        end = offsets[-1] + size
+    return offsets

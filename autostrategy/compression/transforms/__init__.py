@@ -1,0 +1,1 @@
+"""Rounding and masking tensors. Training and the export share these."""

@@ -1,0 +1,147 @@
+"""The seconds that one op takes."""
+
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from math import ceil, log2
+from typing import NamedTuple
+
+from autostrategy.cost.cluster import Cluster, Link
+from autostrategy.cost.estimator import sent_by
+from autostrategy.graph import Bucket, Graph, Mesh, Op, Value
+from autostrategy.graph.analysis import flops
+from autostrategy.graph.dtypes import ITEMSIZE, LOW_PRECISION
+from autostrategy.utils.terminal import show_name
+
+_FLOPS_PER_BYTE = 10  # stands in for a memory bandwidth that was not given
+_BY_FILE = ("swap_in", "swap_out")
+_BY_HOST = ("copy_to_device", "copy_to_host", "checkpoint_to_device", "checkpoint_to_host")
+_ANY_PRODUCT, _ANY_OTHER = "any product", "any other"
+
+
+class Amounts(NamedTuple):
+    """What an op does. As a rate, the seconds for one of each."""
+
+    calls: float
+    flops: float
+    touched: float  # bytes of the device's memory
+    sent: float
+
+    def at(self, rate: Sequence[float]) -> float:
+        return self.calls * rate[0] + self.flops * rate[1] + self.touched * rate[2] + self.sent * rate[3]
+
+
+def names(op: Op, amounts: Amounts) -> tuple[str, ...]:
+    """What an op's rate is filed under, from the most exact to the most general."""
+    kind = f"{op.kind} fused" if op.attrs.get("fused") else op.kind
+    sizes = {value.numel for value in (*op.inputs, *op.results) if value.numel > 1}
+    variant = " weight" * (op.role == "weight") + " broadcast" * (len(sizes) > 1 and not amounts.flops)
+    general = () if amounts.sent else (_ANY_PRODUCT if amounts.flops else _ANY_OTHER,)
+    return tuple(dict.fromkeys((kind + variant, kind, kind.removesuffix("_add"), *general)))
+
+
+def _shard_bytes(bucket: Bucket, graph: Graph, slots: Sequence[str] | None = None) -> float:
+    specs = bucket.slots(graph.placement)
+    widths = (ITEMSIZE[specs[slot].dtype] for slot in (specs if slots is None else slots) if slot in specs)
+    return sum(widths) * bucket.numel / graph.placement.shard_degree
+
+
+def amounts(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), without: Container[Value] = ()) -> Amounts:
+    """`held` are the rank's buckets, over which some of an update's ops pass. Values `without` count as empty."""
+    sent, operands = sent_by(op, graph, mesh), [value for value in op.inputs if value not in without]
+    is_scaled = len(operands) < len(op.inputs)
+    if op.primitive and op.primitive.view:
+        return Amounts(1, 0, 0, 0 if is_scaled else sent)
+    if op.kind == "embedding":
+        operands = operands[:1]  # the table is only dipped into
+    touched = float(sum(value.nbytes for value in (*operands, *op.results) if value not in without))
+    if "into" in op.attrs:
+        touched += graph.variables[op.attrs["into"]].value.nbytes
+    elif op.kind == "gradient_norms":
+        replicas = mesh.dp // graph.placement.shard_degree
+        touched = sum(_shard_bytes(bucket, graph, ["grad"]) for bucket in held if bucket.trainable) / replicas
+    elif op.kind in ("update", "lamb_trust", "optimizer_step"):
+        buckets = [op.attrs["bucket"]] if "bucket" in op.attrs else held
+        touched = 2 * sum(_shard_bytes(bucket, graph) for bucket in buckets if bucket.trainable)
+    elif op.kind in _BY_FILE + _BY_HOST:
+        touched = 0
+    return Amounts(1, 0 if is_scaled else flops(op), touched, 0 if is_scaled else sent)
+
+
+@dataclass(frozen=True)
+class Prices:
+    """`rates` are measured ones by `names`. Ops without one go by the cluster's figures."""
+
+    cluster: Cluster
+    rates: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    fused_rates: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    slack: float = 1.0  # what whole updates take beyond their ops' usual times, as ranks wait for the slowest
+    is_local: bool = False
+    is_estimate: bool = True  # nothing was measured on this hardware
+
+    @property
+    def label(self) -> str:
+        name = show_name(self.cluster.name)
+        return f"an estimate for {name}, not measured" if self.is_estimate else f"predicted for {name}"
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether data moves while the device computes. On a CPU, the same cores do both."""
+        return self.cluster.device != "cpu"
+
+    def under(self, graph: Graph) -> "Prices":
+        """Fusion keeps freed memory, which makes all ops faster."""
+        is_tuned = any(op.kind == "reuse_memory" for op in graph.ops)
+        first, second = (self.fused_rates, self.rates) if is_tuned else (self.rates, self.fused_rates)
+        return replace(self, rates={**second, **first})
+
+    def link(self, ranks: Sequence[int]) -> Link:
+        """Here and below, `ranks` are evenly spaced, so that no price takes longer to work out for more of them."""
+        cluster = self.cluster
+        is_local = ranks[0] // cluster.devices == ranks[-1] // cluster.devices
+        return cluster.within_host if is_local or not cluster.between_hosts.bandwidth else cluster.between_hosts
+
+    def sending(self, nbytes: float, ranks: Sequence[int]) -> float:
+        """For one of `ranks` to send its part of a collective or a transfer."""
+        cluster, link = self.cluster, self.link(ranks)
+        if len(ranks) == 1:
+            return 0.0
+        bandwidth = link.bandwidth or cluster.host_bandwidth
+        if link is cluster.between_hosts and cluster.within_host.bandwidth:
+            # The members on one host leave it through all of their adapters at once.
+            hosts = min(abs(ranks[-1] // cluster.devices - ranks[0] // cluster.devices) + 1, len(ranks))
+            bandwidth = min(bandwidth * len(ranks) // hosts, max(cluster.within_host.bandwidth, bandwidth))
+        return link.latency * ceil(log2(len(ranks))) + nbytes / (bandwidth * cluster.efficiency)
+
+    def seconds(self, op: Op, done: Amounts, ranks: Sequence[int] = (0,)) -> float:
+        """`ranks` are those with which it communicates."""
+        rate = next((self.rates[name] for name in names(op, done) if name in self.rates), None)
+        if rate is not None and self.link(ranks) is self.cluster.within_host:
+            return self.slack * done.at(rate)
+        if op.primitive and op.primitive.view and not done.sent:
+            return 0.0
+        is_narrow = any(value.dtype in LOW_PRECISION for value in op.inputs)
+        moving = self.sending(done.sent, ranks) if done.sent else 0.0
+        return self.cluster.op_latency + self.computing(done.flops, done.touched, is_narrow) + moving
+
+    def computing(self, products: float, touched: float, is_narrow: bool = False) -> float:
+        cluster = self.cluster
+        peak = (is_narrow and cluster.flops_16bit) or cluster.flops
+        bandwidth = cluster.memory_bandwidth or cluster.flops / _FLOPS_PER_BYTE
+        return (products / peak + touched / bandwidth) / cluster.efficiency
+
+    def offloading(self, nbytes: float, to_file: bool) -> float:
+        cluster = self.cluster
+        return nbytes / ((cluster.disk_bandwidth if to_file else cluster.host_bandwidth) * cluster.efficiency)
+
+    def transfers(self, op: Op, graph: Graph, held: Sequence[Bucket]) -> float:
+        """The seconds in which an op moves offloaded tensors."""
+        if op.kind in _BY_FILE + _BY_HOST:
+            moved = _shard_bytes(op.attrs["bucket"], graph, ["param"]) if "bucket" in op.attrs else op.result.nbytes
+            return self.offloading(moved, op.kind in _BY_FILE)
+        seconds = 0.0
+        for way in (*_BY_FILE, *_BY_HOST) if graph.placement.staging else ():
+            for slot in op.attrs.get(way, ()):
+                buckets, offload = [op.attrs["bucket"]] if "bucket" in op.attrs else held, graph.placement.offload(slot)
+                moved = sum(_shard_bytes(bucket, graph, [slot]) for bucket in buckets)
+                seconds += self.offloading(moved * (offload.share if offload else 1), way in _BY_FILE)
+        return seconds

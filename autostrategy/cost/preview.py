@@ -1,0 +1,33 @@
+"""Every rank's plans for one batch, compiled in one process."""
+
+from collections.abc import Sequence
+from functools import cache
+
+from autostrategy.backend import modes
+from autostrategy.backend.capture.model import Spec
+from autostrategy.compiler.compiler import Compiler, Request
+from autostrategy.compiler.micro_batches import even
+from autostrategy.compiler.plan import Plan
+from autostrategy.cost.estimator import Estimator
+from autostrategy.graph import Graph
+
+
+class Preview:
+    def __init__(
+        self, compiler: Compiler, mode: str, specs: Sequence[Spec], history: list[tuple[str, Graph]] | None = None
+    ) -> None:
+        self.mesh, given = compiler.mesh, Request(mode, tuple(specs)).samples
+        shares = even(given, self.mesh.dp) if compiler.strategy.split_data else [given] * self.mesh.dp
+        self.samples = sum(shares)
+        request, self.pieces = compiler.request(mode, specs, shares, outputs=mode == "predict")
+        with modes.eager():
+            largest = compiler.plan(request, history)
+            sizes = {piece.size for row in self.pieces for piece in row} - {request.samples}
+            self._plans = {size: compiler.plan(request.sized(size)) for size in sizes} | {request.samples: largest}
+        self._estimator = cache(lambda sizes: Estimator([self._plans[size] for size in sizes], self.mesh))
+
+    def estimator(self, rank: int) -> Estimator:
+        return self._estimator(tuple(piece.size for piece in self.pieces[self.mesh.coordinates(rank).dp]))
+
+    def plan(self, rank: int) -> Plan:
+        return self._plans[self.pieces[self.mesh.coordinates(rank).dp][0].size]

@@ -1,0 +1,1 @@
+"""Choosing the strategy once the first batch is known."""

@@ -1,0 +1,72 @@
+"""`auto_mode: full` and `tuning`: choosing the strategy once the first batch is known."""
+
+from typing import TYPE_CHECKING, Any
+
+from autostrategy.backend import modes
+from autostrategy.compiler.settings import TUNED
+from autostrategy.cost.model import Prices
+from autostrategy.engine.autotune.trials import Trials
+from autostrategy.engine.batch import Batch
+from autostrategy.planner import explain, microbenchmarks
+from autostrategy.planner.candidates import Candidate, Problem
+from autostrategy.planner.machine import prices_for
+from autostrategy.planner.search import Search
+from autostrategy.planner.space import completed
+from autostrategy.strategy import Strategy
+from autostrategy.utils.sizes import show_bytes, show_seconds
+
+if TYPE_CHECKING:
+    from autostrategy.engine.session import Session
+
+_TIMED = 4
+
+
+def search(session: "Session", batch: Batch, world_size: int, prices: Prices) -> Search:
+    batch.check_rows()
+    problem = Problem(session.model, session.optimizer, session.passes, batch.specs, prices)
+    return Search(problem, session.strategy, world_size)
+
+
+def announcement(best: Candidate, prices: Prices) -> str:
+    return (
+        f"the planner chose {explain.describe(best)}: {show_seconds(best.seconds)} an update and a peak of "
+        f"{show_bytes(best.figures.peak_bytes)}, {prices.label}"
+    )
+
+
+def choose(session: "Session", batch: Batch) -> Strategy:
+    """Every rank must call it, and gets the same answer."""
+    given, everyone = session.strategy, session.join()
+    prices = prices_for(given, everyone.size)
+    if prices.is_local and everyone.size > prices.cluster.devices:
+        with modes.eager():
+            prices.cluster.between_hosts = microbenchmarks.link(everyone)  # type: ignore[assignment]
+    # All ranks search, as tracing runs the user's code, but hosts differ in their calibrations.
+    found = search(session, batch, everyone.size, prices)
+    fitting = list(filter(found.fits, found.run()))
+    own = [(each.chosen, explain.describe(each), each.seconds) for each in _varied(fitting, given)]
+    candidates: list[Any] = everyone.exchange(own, "the planner's choice")[0]
+    for note in found.notes:
+        session.note(note)
+    chosen = candidates[0][0] if given.auto_mode == "full" else {}
+    if given.auto_mode == "full":
+        session.note(announcement(fitting[0], prices))
+    if given.tuning.enable:
+        winner = Trials(session, everyone, batch, found.problem.traces).fastest(candidates)
+        chosen = winner if given.tuning.run_after_tuning else chosen
+    return completed(given, chosen)
+
+
+def _varied(fitting: list[Candidate], given: Strategy) -> list[Candidate]:
+    """The best of each kind, since near copies of one strategy would all take the same time."""
+    if not given.tuning.enable:
+        return fitting[:1]
+    is_narrow = given.auto_mode == "semi" and bool(set(TUNED) & set(given.changed()))
+    kinds: dict[Any, Candidate] = {}
+    for each in [each for each in fitting if each.chosen] or fitting:
+        sharding = each.strategy.sharding
+        kinds.setdefault((each.mesh, sharding.enable and sharding.stage, each.strategy.recompute.enable), each)
+    timed = list(kinds.values())[: None if is_narrow else _TIMED]
+    # Tuning must not make a run slower than it would have been.
+    written = [each for each in fitting if not each.chosen and given.auto_mode == "semi" and not is_narrow]
+    return timed + [each for each in written if not any(each is other for other in timed)]

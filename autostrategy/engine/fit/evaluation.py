@@ -1,0 +1,76 @@
+"""The loops of evaluate and predict, and the logs of all loops."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from autostrategy.backend.callbacks import Callbacks
+from autostrategy.engine.batch import Batch
+from autostrategy.engine.data.batches import Batches
+from autostrategy.engine.fit.metrics import Metrics
+from autostrategy.engine.fit.progress import Progress
+
+Logs = dict[str, Any]
+
+
+@dataclass
+class History:
+    """The logs at the end of each epoch, by name."""
+
+    epoch: list[int] = field(default_factory=list)
+    history: dict[str, list[Any]] = field(default_factory=dict)
+
+    def record(self, epoch: int, logs: Logs) -> None:
+        self.epoch.append(epoch)
+        for name, value in logs.items():
+            self.history.setdefault(name, []).append(value)
+
+
+def shown(logs: Logs, metrics: Metrics, fetches: Collection[str] = ()) -> Logs:
+    """The logs that are single numbers."""
+    chosen = {name: logs[name] for name in ("loss", *metrics.names) if name in logs}
+    chosen |= {name: value for name, value in logs["fetches"].items() if name in fetches}
+    arrays = {name: np.asarray(value) for name, value in chosen.items()}
+    return {
+        name: float(array.item()) for name, array in arrays.items() if array.size == 1 and array.dtype.kind in "biuf"
+    }
+
+
+def evaluate(
+    run: Callable[[Batch], Logs], batches: Batches, metrics: Metrics, notify: Callbacks, progress: Progress
+) -> Logs:
+    """The loss is the mean over the batches, weighted by their samples."""
+    metrics.reset()
+    notify("eval_begin", {"steps": batches.steps, "metrics": ["loss", *metrics.names]})
+    logs: Logs = {}
+    total, samples = 0.0, 0
+    with progress, batches.opened() as items:
+        for step, batch in enumerate(items):
+            notify("eval_batch_begin", step, logs)
+            logs = run(batch) | {"step": step + 1}
+            samples += logs["batch_size"]
+            if "loss" in logs:
+                total += logs["loss"] * logs["batch_size"]
+                logs["loss"] = total / samples
+            progress.advance(step + 1, logs["batch_size"], shown(logs, metrics))
+            notify("eval_batch_end", step, logs)
+    notify("eval_end", logs)
+    metrics.reset()
+    return logs
+
+
+def predict(run: Callable[[Batch], Logs], batches: Batches, notify: Callbacks, progress: Progress) -> list[Any]:
+    notify("predict_begin", {"steps": batches.steps})
+    logs: Logs = {}
+    outputs = []
+    with progress, batches.opened() as items:
+        for step, batch in enumerate(items):
+            notify("predict_batch_begin", step, logs)
+            logs = run(batch) | {"step": step + 1}
+            outputs.append(list(logs["outputs"].values()))
+            progress.advance(step + 1, logs["batch_size"], {})
+            notify("predict_batch_end", step, logs)
+    notify("predict_end", logs)
+    return outputs

@@ -1,0 +1,1 @@
+"""Compiling a kernel's Python to machine code, and calling it."""

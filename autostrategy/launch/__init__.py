@@ -1,0 +1,1 @@
+"""Starting ranks, joining those that another launcher has started, and ending them with their launcher."""

@@ -1,0 +1,150 @@
+"""Rough time and memory for thousands of layouts, from one compiled graph of each tensor-parallel shape.
+
+They only say which layouts are worth compiling. Whatever is reported comes from a layout's own plan.
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from math import ceil
+from typing import Any, NamedTuple
+
+from autostrategy.compiler.pass_manager import Context, Pass
+from autostrategy.compiler.plan import Plan
+from autostrategy.cost.estimator import Estimator
+from autostrategy.cost.model import Prices
+from autostrategy.cost.timing import Meter
+from autostrategy.graph import Graph, Mesh, blocks
+from autostrategy.graph.analysis import from_batch
+from autostrategy.graph.annotation import ANNOTATION, MESH, SHARD
+from autostrategy.graph.ir import REPLAYED
+from autostrategy.planner.space import Layout
+
+_BUCKETS, _LARGEST_BUCKET = 32, 1 << 28  # about what sharding makes
+_UNHIDDEN = 0.1  # the share of overlapped traffic that still shows
+
+
+class WithoutAnnotations(Pass):
+    """They name ranks of the whole mesh, which a sketch does not have."""
+
+    phase = "batch"
+
+    def apply(self, graph: Graph, context: Context) -> Graph:
+        def unmarked(item: Any) -> Any:
+            marks = {key: value for key, value in item.marks.items() if key not in (SHARD, MESH)}
+            return item if len(marks) == len(item.marks) else replace(item, marks=marks)
+
+        ops = tuple(unmarked(op) for op in graph.ops if op.impl is not ANNOTATION)
+        return graph.replace(ops=ops, variables={name: unmarked(each) for name, each in graph.variables.items()})
+
+
+class Line(NamedTuple):
+    """A layout's figures without recompute, and what each recomputed segment of a chunk changes."""
+
+    seconds: float
+    nbytes: float
+    more_seconds: float
+    fewer_bytes: float
+    replay_bytes: float
+    most_saved: float
+    segments: int  # in a chunk
+
+    def at(self, redone: int) -> tuple[float, float]:
+        saved = min(redone * self.fewer_bytes - self.replay_bytes, self.most_saved)
+        return self.seconds + redone * self.more_seconds, self.nbytes - max(saved, 0)
+
+
+class Sketch:
+    def __init__(self, plan: Plan, mesh: Mesh, samples: int, prices: Prices) -> None:
+        """`plan` is of `samples` on one unsharded stage, and recomputes if the search may."""
+        graph, self._prices = plan.graph, prices
+        meter, active = Meter(prices, graph, mesh), from_batch(graph)
+        varying = frozenset(active - {value for op in graph.ops if op.role == "weight" for value in op.results})
+        self._fixed: dict[str, float] = defaultdict(float)
+        self._per_sample: dict[str, float] = defaultdict(float)
+        for op in graph.ops:
+            part = "replay" if REPLAYED in op.marks else op.role
+            whole, fixed = sum(meter(op)), sum(meter(op, varying))
+            self._fixed[part] += fixed
+            self._per_sample[part] += (whole - fixed) / samples
+        self.segments = 1 + max((int(op.marks[REPLAYED]) for op in graph.ops if REPLAYED in op.marks), default=-1)
+        read = {v for op in graph.ops if op.role != "forward" and REPLAYED not in op.marks for v in op.inputs}
+        dropped = (
+            v
+            for op in graph.ops
+            if REPLAYED in op.marks and not (op.primitive and op.primitive.view)
+            for v in op.results
+        )
+        self._dropped = sum(value.nbytes for value in dropped if value in read) / samples
+        self._state = figures = Estimator([plan], mesh).figures(0)
+        self._kept = figures.activation_bytes / samples
+        self._largest = max((v.value.nbytes for v in graph.variables.values() if v.is_weight), default=0)
+        persistent = figures.param_bytes + figures.grad_bytes + figures.optimizer_bytes
+        passing = (
+            figures.peak_bytes - persistent - figures.activation_bytes - self._dropped * samples / (self.segments or 1)
+        )
+        self._passing_fixed = min(max(passing, 0), self._largest)
+        self._passing = max(passing - self._passing_fixed, 0) / samples
+        widths = blocks.crossing(graph, blocks.forward_ops(graph))
+        self._boundary = min(filter(None, widths[len(widths) // 4 : -len(widths) // 4]), default=0) / samples
+
+    def line(self, layout: Layout, share: int) -> Line:
+        count = min(layout.micro_batches, share)
+        size, pp = ceil(share / count), layout.mesh.pp
+        part = {name: (fixed + size * self._per_sample[name]) / pp for name, fixed in self._fixed.items()}
+        micro = sum(part.get(role, 0) for role in ("forward", "backward", "weight"))
+        rounds = count + (pp - 1) / layout.virtual
+        filled = 2 * part.get("weight", 0) * (pp - 1) / layout.virtual if layout.mode.startswith("ZB") else 0
+        seconds = rounds * micro - filled * min(count / pp, 1) + part["update"] / layout.degree
+        if count < pp:  # interleaving cannot fill a pipeline that has too few micro-batches
+            seconds = max(seconds, pp * (micro - part.get("weight", 0)))
+        seconds += self._traffic(layout, count, size, micro) + self._offload(layout, count)
+        held = size * _in_flight(layout, count) / pp
+        nbytes = (
+            self._resident(layout) + held * (self._kept + self._dropped) + self._passing_fixed + size * self._passing
+        )
+        segments = ceil(self.segments / layout.chunks)
+        each = 1 / (segments or 1)
+        replay = size * self._dropped / (self.segments or 1)
+        more = rounds * part.get("replay", 0) * each
+        dropped = held * self._dropped
+        # A lone micro-batch replays a segment once the later ones are done with, and so in their room.
+        return Line(seconds, nbytes, more, dropped * each, replay * (pp > 1), dropped - replay, segments)
+
+    def _traffic(self, layout: Layout, count: int, size: int, micro: float) -> float:
+        prices, mesh, degree = self._prices, layout.mesh, layout.degree
+        grads, params = self._state.grad_bytes / mesh.pp, self._state.param_bytes / mesh.pp
+        shard, replica = (mesh.line(0, axis, degree) for axis in ("shard", "replica"))
+        scatter, gather = (prices.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
+        once = prices.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
+        once += scatter * (layout.stage == 1)
+        each = scatter * (layout.stage > 1) + 2 * gather * (layout.stage == 3)
+        if prices.overlaps:
+            each = max(each - micro, _UNHIDDEN * each)
+            once = max(once - micro / 2, _UNHIDDEN * once)
+        sending = prices.sending(size * self._boundary, mesh.line(0, "pp")[:: max(mesh.pp - 1, 1)])
+        sends = 2 * (mesh.pp - 1) + (0 if prices.overlaps else 2 * count * layout.virtual)
+        return count * each + once + gather * (layout.stage in (1, 2)) + sends * sending
+
+    def _offload(self, layout: Layout, count: int) -> float:
+        state, parts = self._state, layout.mesh.pp * layout.degree
+        optimizer = 2 * state.optimizer_bytes + (count + 2) * state.grad_bytes * (layout.stage > 1)
+        moved = (optimizer, layout.optimizer_in), ((2 * count + 2) * state.param_bytes, layout.params_in)
+        return sum(self._prices.offloading(n / parts, place == "nvme") for n, place in moved if place != "none")
+
+    def _resident(self, layout: Layout) -> float:
+        state, stage, degree = self._state, layout.stage, layout.degree
+        stays, weights_stay = layout.optimizer_in == "none", layout.params_in == "none"
+        params = state.param_bytes * (weights_stay / degree if stage == 3 else 1)
+        grads = state.grad_bytes * (stays / degree if stage > 1 else 1)
+        bucket = max(self._largest, min(state.param_bytes / layout.mesh.pp / _BUCKETS, _LARGEST_BUCKET))
+        whole = bucket * max(stage - 1, 0) * (1 + self._prices.overlaps)
+        return (params + grads + state.optimizer_bytes * stays / degree) / layout.mesh.pp + whole
+
+
+def _in_flight(layout: Layout, count: int) -> float:
+    """The micro-batches whose activations the first stage holds."""
+    pp = layout.mesh.pp
+    most = {"FThenB": count, "Eager1F1B": 2 * pp - 1}.get(
+        layout.mode, pp + (pp - 1) / layout.virtual * (layout.virtual > 1)
+    )
+    return min(most, count)

@@ -1,0 +1,1 @@
+"""State that waits in files or in host memory."""

@@ -1,0 +1,1 @@
+"""The optimizer: from reduced gradients to new weights."""

@@ -1,0 +1,196 @@
+"""From reduced gradients to new weights: unscale, check, clip and apply."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from autostrategy.backend import tensors
+from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.backend.tensors import Tensor
+from autostrategy.graph import LossScaling
+from autostrategy.runtime.optim import arithmetic
+from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers
+from autostrategy.runtime.optim.sparse import SparseRows, update_elements
+from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.sources import Counters
+from autostrategy.runtime.state.tiles import sweep
+from autostrategy.runtime.state.training_state import State
+from autostrategy.utils.terminal import show_name
+
+
+class Update:
+    """One update's passage through the optimizer. Every rank takes the same decisions."""
+
+    def __init__(self, state: State, optimizer: Optimizer, note: Callable[[str], None]) -> None:
+        self._state, self._optimizer, self._note = state, optimizer, note
+        self._rules, self._counters = optimizer.rules, state.counters
+        self._names = [name for name, bucket in state.homes.items() if bucket.trainable]
+        self._held = [held for held in state.held.values() if held.bucket.trainable]
+        self._scaling = state.layout.placement.scaling
+        if self._scaling and (self._counters.loss_scale is None or not self._scaling.dynamic):
+            self._counters.loss_scale = self._scaling.initial
+        self.loss_scale = (self._scaling and self._counters.loss_scale) or 1.0
+        self._rate = optimizer.learning_rate()
+        self._scales: dict[str, float] = {}
+        self._trust: dict[str, float] = {}
+        self.sparse = SparseRows(state, self._rules)
+        self.skipped = False
+        self.grad_norm: float | None = None
+        for held in self._held:
+            held.begin_update()
+
+    def run_hooks(self, name: str) -> None:
+        """On every rank, a weight's hooks get what they would on one device: its whole gradient, unscaled."""
+        state, held = self._state, self._state.holder(name)
+        for each in self._held:
+            each.wait()
+        if held:
+            held.complete()
+        grad = arithmetic.wide(state.whole(name, "grad")) / self.loss_scale
+        if self.loss_scale != 1 and not np.isfinite(tensors.to_numpy(grad)).all():
+            return  # a hook that clips would hide the overflow
+        grad = state.model.weights[name].hooked(grad) * self.loss_scale
+        if held:
+            held.fill("grad", name, state.part(name, tensors.cast(grad, held.specs["grad"].dtype)))
+
+    def measure(self, kernels: Arithmetic) -> None:
+        """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
+        self._note_idle_lazy_mode()
+        axes = self._state.axes
+        replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
+        squares: dict[str, float] = defaultdict(float)
+        for held in self._held:
+            held.wait()
+            held.complete()
+            # Replicas hold the same gradients, so each counts a part.
+            start, stop = (held.start + (held.stop - held.start) * r // replicas for r in (replica, replica + 1))
+            parts = [part for part in held.bucket.within(start, stop) if self._state.counts(part[0].name)]
+            if parts:
+                sums = kernels.sums_of_squares([held.slot("grad").read(low, high) for _, low, high in parts])
+                squares.update(zip((member.name for member, _, _ in parts), sums))
+        self._state.check_swaps("the update was dropped, and no weight was changed")
+        norms = np.sqrt(self._summed([squares], "the gradient norm")[0]) / self.loss_scale
+        broken = [name for name, norm in zip(self._names, norms) if not math.isfinite(norm)]
+        if broken and self._scaling is None:
+            raise FloatingPointError(
+                f"update {self._counters.updates + 1}: the gradient of {show_name(broken[-1])} is not finite, and "
+                "no weight was changed; look for NaN or inf in the batch, or lower the learning rate"
+            )
+        self.skipped, self._state.half_updated = bool(broken), True
+        if self._scaling:
+            if self.skipped and not self._scaling.dynamic:
+                self._note("an update had a gradient that is not finite; such updates are skipped")
+            _rescale(self._counters, self._scaling, self.skipped)
+        self._clip(dict(zip(self._names, norms.tolist())))
+
+    def _note_idle_lazy_mode(self) -> None:
+        lazy = [name for name in self._names if self._rules[name].lazy]
+        if lazy and self.sparse.rows.keys().isdisjoint(lazy):
+            self._note(
+                "lazy_mode has no effect: it applies to the table of an Embedding(sparse=True) that has no other use "
+                "and no regulariser, under Adam, a subclass of it, or AdamW"
+            )
+
+    def _summed(self, rows: list[dict[str, float]], what: str) -> np.ndarray:
+        sums = tensors.from_numpy(np.array([[row.get(name, 0.0) for name in self._names] for row in rows]))
+        self._state.axes.group("world").all_reduce(sums, what)
+        return tensors.to_numpy(sums)
+
+    def _clip(self, norms: dict[str, float]) -> None:
+        groups: dict[int, float] = defaultdict(float)
+        for name, norm in norms.items():
+            if (clip := self._rules[name].clip) and clip.kind == "global_norm":
+                groups[clip.group] += norm * norm
+        self.grad_norm = math.sqrt(sum(groups.values())) if groups else None
+        for name, norm in norms.items():
+            self._scales[name] = 1 / self.loss_scale
+            if (clip := self._rules[name].clip) and clip.kind != "value":
+                norm = math.sqrt(groups[clip.group]) if clip.kind == "global_norm" else norm
+                self._scales[name] *= clip.limit / norm if norm > clip.limit else 1.0
+
+    def _powers(self, name: str) -> Powers:
+        first, second = self._rules[name].first_powers
+        return self._counters.powers.get(name) or (float(np.float32(first)), float(np.float32(second)))
+
+    def _parts(self, held: Held, weights_too: bool) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Tensor]]]:
+        """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
+        moments = held.bucket.moments
+        for name, parts in sweep(held, (*moments, "param", "master") if weights_too else moments):
+            param = arithmetic.wide(parts[held.exact])
+            yield name, param, parts["grad"], {moment: parts[moment] for moment in moments}
+            if weights_too and not self._state.shares_masters(held):
+                tensors.assign(parts["param"], param)
+
+    def lamb_trust(self, kernels: Arithmetic) -> None:
+        """Advance Lamb's moments, and compare the norms of each whole weight and of its step."""
+        if self.skipped:
+            return
+        weights: dict[str, float] = defaultdict(float)
+        steps: dict[str, float] = defaultdict(float)
+        for held in self._held:
+            for name, param, grad, moments in self._parts(held, weights_too=False):
+                rule = self._rules[name]
+                arithmetic.lamb_moments(rule, arithmetic.regularised(rule, param, grad, self._scales[name]), moments)
+                if self._state.counts(name) and self._state.axes.index("replica") == 0:
+                    direction = arithmetic.lamb_direction(rule, param, moments, self._powers(name))
+                    sums = kernels.sums_of_squares([param, direction])
+                    weights[name] += sums[0]
+                    steps[name] += sums[1]
+        for name, weight, step in zip(self._names, *self._summed([weights, steps], "Lamb's trust ratios")):
+            rule = self._rules[name]
+            if (rule.decay > 0 or rule.always_adapt) and weight > 0 and step > 0:
+                self._trust[name] = math.sqrt(weight / step)
+
+    def apply(self, held: Held, kernels: Arithmetic) -> None:
+        if self.skipped:
+            return
+        reached = {member.name: start - member.offset for member, start, _ in held.owned()}
+        for name, param, grad, moments in self._parts(held, weights_too=True):
+            rule = self._rules[name]
+            rate = self._rate * rule.rate * self._trust.get(name, 1.0)
+            step = (rule, param, grad, moments, self._scales[name], rate, self._powers(name))
+            if name in self.sparse.rows:
+                start, reached[name] = reached[name], reached[name] + param.shape[0]
+                elements = self.sparse.elements(name, held.members[name].shape[1], start, reached[name])
+                update_elements(kernels, elements, *step)
+            else:
+                kernels.update(*step)
+
+    def apply_opaque(self) -> None:
+        """Hand whole weights to the user's own optimizer."""
+        if self.skipped:
+            return
+        members = [(held, name) for held in self._held for name in held.members]
+        self._optimizer.step(
+            {
+                name: (
+                    held.view(held.exact, name),
+                    arithmetic.clipped(self._rules[name], held.view("grad", name), self._scales[name]),
+                )
+                for held, name in members
+            },
+            self.sparse.rows,
+        )
+
+    def finish(self) -> None:
+        self._counters.updates += 1
+        for name in () if self.skipped else self._names:
+            rule = self._rules[name]
+            if "moment2" in rule.moments:
+                self._counters.powers[name] = arithmetic.advanced(self._powers(name), rule)
+        self._state.half_updated = False
+
+
+def _rescale(counters: Counters, scaling: LossScaling, overflowed: bool) -> None:
+    if not scaling.dynamic or counters.loss_scale is None:
+        return
+    counters.good_updates = 0 if overflowed else counters.good_updates + 1
+    counters.bad_updates = counters.bad_updates + 1 if overflowed else 0
+    if counters.bad_updates >= scaling.shrink_after:
+        counters.loss_scale, counters.bad_updates = max(counters.loss_scale * scaling.shrink, 1.0), 0
+    if counters.good_updates >= scaling.grow_after:
+        grown = counters.loss_scale * scaling.growth
+        counters.loss_scale = grown if grown <= float(np.finfo(np.float32).max) else counters.loss_scale
+        counters.good_updates = 0

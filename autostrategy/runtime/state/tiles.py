@@ -1,0 +1,86 @@
+"""Passing over a bucket's slots tile by tile, wherever they are kept."""
+
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import Future, wait
+from functools import partial
+
+from autostrategy.backend import tensors
+from autostrategy.backend.tensors import Tensor
+from autostrategy.comm import world
+from autostrategy.graph.storage import TILE, Offload
+from autostrategy.runtime.slots import OffloadedSlot
+from autostrategy.runtime.state.buckets import Held
+
+READING, WRITING = "swap reads", "swap writes"  # lanes
+
+
+def sweep(held: Held, changed: Collection[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    """Parts of the weights that this rank updates: a name, and that part of every slot.
+
+    The caller changes the slots named in `changed` in place.
+    """
+    slots = {name: held.slot(name) for name in held.specs}
+    away = {name: slot for name, slot in slots.items() if isinstance(slot, OffloadedSlot)}
+    staging = held.placement.staging or Offload()
+    if not away:
+        for member, start, stop in held.owned():
+            for low, high in tiles(start, stop, TILE):
+                yield member.name, {name: slot.read(low, high) for name, slot in slots.items()}
+        return
+    for start, stop, staged in _staged(away, changed, tiles(held.start, held.stop, staging.tile), staging):
+        for member, low, high in held.bucket.within(start, stop):
+            parts = {name: tensors.window(tile, low - start, high - start) for name, tile in staged.items()}
+            yield member.name, parts | {name: slot.read(low, high) for name, slot in slots.items() if name not in away}
+
+
+def tiles(start: int, stop: int, length: int) -> list[tuple[int, int]]:
+    return [(low, min(low + length, stop)) for low in range(start, stop, length)]
+
+
+def _staged(
+    slots: dict[str, OffloadedSlot], changed: Collection[str], ranges: list[tuple[int, int]], staging: Offload
+) -> Iterator[tuple[int, int, dict[str, Tensor]]]:
+    """Each range in turn, in a ring of buffers that are filled before it is yielded and written back after."""
+    length = ranges[0][1] - ranges[0][0]
+    ring = [
+        {name: tensors.empty([length], slot.dtype) for name, slot in slots.items()} for _ in ranges[: staging.buffers]
+    ]
+    pending: dict[int, Future[None]] = {}  # the transfer that each buffer is in
+
+    def buffer(index: int) -> dict[str, Tensor]:
+        start, stop = ranges[index]
+        return {name: tensors.window(flat, 0, stop - start) for name, flat in ring[index % len(ring)].items()}
+
+    def load(index: int) -> None:
+        for name, tile in buffer(index).items():
+            slots[name].read_into(ranges[index][0], tile)
+
+    def save(index: int) -> None:
+        for name, tile in buffer(index).items():
+            if name in changed:
+                slots[name].write(ranges[index][0], tile)
+
+    def settle(index: int) -> None:
+        if transfer := pending.pop(index % len(ring), None):
+            transfer.result()
+
+    def start(work: Callable[[int], None], index: int, lane: str | None) -> None:
+        settle(index)
+        if lane:
+            pending[index % len(ring)] = world().lane(lane).submit(partial(work, index))
+        else:
+            work(index)
+
+    try:
+        for index, (low, high) in enumerate(ranges):
+            if index == 0 or not staging.read_ahead:
+                start(load, index, None)
+            if staging.read_ahead and index + 1 < len(ranges):
+                start(load, index + 1, READING)
+            settle(index)
+            yield low, high, buffer(index)
+            start(save, index, WRITING if staging.write_behind else None)
+        for index in range(len(ring)):
+            settle(index)
+    finally:
+        wait(pending.values())
