@@ -28,7 +28,7 @@ from autostrategy.cost.preview import Preview
 from autostrategy.cost.timing import Timing
 from autostrategy.launch.local import launch
 from autostrategy.models import recipe
-from autostrategy.planner.machine import local_prices
+from autostrategy.planner.machine import local_cost_model
 
 FUSED = {"fused_passes.enable": True}
 RECOMPUTE = {"recompute.enable": True}
@@ -128,12 +128,12 @@ class Bench:
         """Predicts from the kept calibration, and from one whose probes took turns with the strategies."""
         ranks = self.everyone.size
         rows, engines = self.measure(accuracy_cases(ranks, fused), 3, probing.turn)
-        kept, (rates, slack) = local_prices(ranks), probing.take()
+        kept, (rates, slack) = local_cost_model(ranks), probing.take()
         fresh = replace(kept, slack=slack, **{"fused_rates" if fused else "rates": rates})
         for row, session in zip(rows, (engine._session for engine in engines)):
             compiler = session.compiler
             estimator = Preview(compiler, "train", self.as_batch().specs).estimator(0)
-            row["predicted"] = [Timing(estimator, prices).seconds for prices in (kept, fresh)]
+            row["predicted"] = [Timing(estimator, cost_model).seconds for cost_model in (kept, fresh)]
             row["predicted_peak"] = max(estimator.figures(stage).peak_bytes for stage in range(compiler.mesh.pp))
         return rows
 
@@ -147,7 +147,7 @@ class Bench:
         engine._session.settle(self.as_batch())
         return engine.strategy.changed()
 
-    def sweep(self):
+    def iter_tiles(self):
         cases = sweep_cases()
         rows = [row for at in range(0, len(cases), 6) for row in self.measure(cases[at : at + 6], 1)[0]]
         fastest, smallest = min(rows, key=lambda row: row["seconds"]), min(row["peak"] for row in rows)
@@ -248,12 +248,12 @@ def main():
             probing = Probing(args.fused, world().group(tuple(range(world().size))), defaultdict(dict))
             rows = [Bench(name).accuracy(args.fused, probing) for name in models]
         else:
-            rows = [Bench(name).sweep() for name in models]
+            rows = [Bench(name).iter_tiles() for name in models]
         if world().rank == 0:
             args.out.write_text(json.dumps(rows))
         return
     for ranks in (1, 2) if args.task == "accuracy" else (2,):
-        local_prices(ranks)
+        local_cost_model(ranks)
     (report_accuracy if args.task == "accuracy" else report_sweep)(models)
 
 

@@ -47,13 +47,13 @@ def instrument():
     from autostrategy.runtime import interpreter, routines
     from autostrategy.runtime.state import buckets
 
-    lower, run_primitive, wait = routines._lower, routines.run_primitive, buckets.Held.wait
+    lower, run_primitive, wait = routines._lower, routines.run_primitive, buckets.BucketState.wait
     calls = {}
 
     def primitive(op, frame):
         if op.kind == "gradient_norms":  # it first waits for the overlapped reductions
-            for held in frame.moment.state.held.values():
-                timed(wait, "wait")(held)
+            for bucket_state in frame.ctx.state.buckets.values():
+                timed(wait, "wait")(bucket_state)
         if op.kind not in calls:
             calls[op.kind] = timed(run_primitive, op.kind)
         return calls[op.kind](op, frame)

@@ -1,4 +1,4 @@
-# Quantisation-aware training: every linear and convolution sees its weight and its input rounded to 8 bits.
+# Quantization-aware training: every linear and convolution sees its weight and its input rounded to 8 bits.
 # engine.save(path, training=False) then stores those weights as int8 with their scales.
 qat:
   enable: true

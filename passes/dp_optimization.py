@@ -20,4 +20,4 @@ class DataParallelOptimization(Pass):
             numel = 1
             if self.config.fuse_grad_size_in_MB != type(self.config)().fuse_grad_size_in_MB:
                 context.no_effect("dp_optimization.fuse_grad_size_in_MB", "dp_optimization.fuse_all_reduce_ops is off")
-        return graph.placed(bucket_numel=numel, overlap=self.config.overlap_comm_cacl)
+        return graph.with_storage(bucket_numel=numel, overlap=self.config.overlap_comm_cacl)

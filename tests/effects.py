@@ -70,9 +70,9 @@ class Compiled:
         return {
             "ops": ops,
             "types": [(value.shape, value.dtype) for op in graph.ops for value in op.results],
-            "actions": graph.schedule.actions(len(run.pieces[0])),
-            "micro-batches": [[piece.size for piece in row] for row in run.pieces],
-            "buckets": [(bucket.members, bucket.numel, bucket.slots(graph.placement)) for bucket in graph.buckets],
+            "actions": graph.schedule.actions(len(run.micro_batches[0])),
+            "micro-batches": [[micro_batch.size for micro_batch in row] for row in run.micro_batches],
+            "buckets": [(bucket.members, bucket.numel, bucket.slots(graph.storage)) for bucket in graph.buckets],
         }
 
 
@@ -115,7 +115,7 @@ def swaps(settings):
 
     with mock.patch.multiple(SwapFile, read=recorded(SwapFile.read), write=recorded(SwapFile.write)):
         engine.step(*WIDE.batches([2])[0])
-    engine._session.placed.depot.close()
+    engine._session.placed.offload_store.close()
     return room, sorted(transfers)
 
 

@@ -102,7 +102,7 @@ def frozen_but_last_block(model):
     return model
 
 
-def normalised():
+def normalized():
     layers = [(nn.Linear(7, 7), nn.BatchNorm1D(7), nn.Tanh()) for _ in range(4)]
     return nn.Sequential(*(layer for group in layers for layer in group))
 

@@ -9,7 +9,7 @@ from runs import engine_for
 
 from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
-from autostrategy.planner.machine import prices_for
+from autostrategy.planner.machine import cost_model_for
 
 _folder = tempfile.TemporaryDirectory()
 
@@ -29,5 +29,5 @@ def searched(task, world_size, strategy=None, samples=8, on=None, memory=None):
     """The search, and its candidates with the best first."""
     engine = engine_for(task, {**(strategy or {}), "planner": {"cluster": on or cluster(), "memory": memory}})
     batch = Batch.of(*task.batches([samples])[0])
-    search = choose.search(engine._session, batch, world_size, prices_for(engine.strategy, world_size))
+    search = choose.search(engine._session, batch, world_size, cost_model_for(engine.strategy, world_size))
     return search, search.run()

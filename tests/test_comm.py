@@ -1,4 +1,4 @@
-"""The operations of groups, links and lanes. Each job runs all the cases of the worker."""
+"""The operations of groups, links and threads. Each job runs all the cases of the worker."""
 
 import ast
 import functools
@@ -13,7 +13,7 @@ from launching import WORKERS, run_on_two_hosts, run_ranks
 
 from autostrategy.backend.process_groups import REDUCE_OPS
 from autostrategy.comm import environment, launched
-from autostrategy.comm.transport.nccl import Native
+from autostrategy.comm.transport.nccl import NcclTransport
 from autostrategy.comm.transport.segment import SWITCH
 
 WORKER = WORKERS / "comm_operations.py"
@@ -76,7 +76,7 @@ def test_a_backend_that_has_every_operation_is_called_directly():
 
     process_group, flat = mock.Mock(), paddle.ones([4], "float16")
     own = flat[:2]
-    native = Native(process_group, 0)
+    native = NcclTransport(process_group, 0)
     native.reduce_scatter(flat, own)
     native.all_gather(flat, own)
     native.all_reduce(flat, "max")

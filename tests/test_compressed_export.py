@@ -9,7 +9,7 @@ import paddle
 import pytest
 from paddle import nn
 from parity import ATOL, CONV_TASK, MLP_TASK, RTOL, Task, features, tokens
-from quantised import inferred, qat, stored
+from quantized import inferred, qat, stored
 from runs import engine_for
 
 from autostrategy.cli.export import export
@@ -102,7 +102,7 @@ def test_pruning_and_qat_shrink_together(tmp_path):
 @pytest.mark.parametrize(
     "bits, shared", [(8, {}), (4, {"quantization_type": "asymmetric", "rounding": "stochastic"}), (2, {}), (1, {})]
 )
-def test_quantised_weights_are_stored_in_their_bits(tmp_path, bits, shared, in_forward):
+def test_quantized_weights_are_stored_in_their_bits(tmp_path, bits, shared, in_forward):
     shared = {**shared, "quantize_groups": 2, "quantize_weight_in_forward": in_forward}
     rounding = technique({"start_bits": bits, "target_bits": bits}, ["2"], **shared)
     exported(MLP_TASK, tmp_path / "m", weight_quantization=rounding)

@@ -75,8 +75,8 @@ def test_weights_are_rounded_after_the_update_in_groups_of_output_features():
 
 
 def test_a_static_range_is_the_running_one_of_whole_batches():
-    quantised = technique(["0"], {"bits": 4}, range_calibration="static")
-    engine, plain, spans = compressing(SMALL, merged(3), activation_quantization=quantised), SMALL.build(), []
+    quantized = technique(["0"], {"bits": 4}, range_calibration="static")
+    engine, plain, spans = compressing(SMALL, merged(3), activation_quantization=quantized), SMALL.build(), []
 
     def forward(x, update):
         now = np.array([x.numpy().min(), x.numpy().max()], "float64")

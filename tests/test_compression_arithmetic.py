@@ -1,11 +1,11 @@
-"""Quantisers, schedules and masks. The expected values are DeepSpeed 0.18.9's, on the same input."""
+"""Quantizers, schedules and masks. The expected values are DeepSpeed 0.18.9's, on the same input."""
 
 import numpy as np
 import paddle
 import pytest
 
 from autostrategy.compression.records import Rounding
-from autostrategy.compression.transforms.quantize import Grid, fake_quantise, highest
+from autostrategy.compression.transforms.quantize import Grid, fake_quantize, highest
 
 X = np.array([[0.9, -0.31, 0.05, -0.62], [0.13, 0.4, -1.7, 0.77]], "float32")
 DEEPSPEED = [
@@ -21,9 +21,9 @@ DEEPSPEED = [
 
 
 @pytest.mark.parametrize(("grid", "span", "expected"), DEEPSPEED)
-def test_a_quantiser_gives_deepspeeds_values(grid, span, expected):
-    np.testing.assert_allclose(fake_quantise(paddle.to_tensor(X), grid, span).numpy().ravel(), expected, atol=1e-6)
-    transposed = fake_quantise(paddle.to_tensor(X.T.copy()), grid._replace(axis=1), span)
+def test_a_quantizer_gives_deepspeeds_values(grid, span, expected):
+    np.testing.assert_allclose(fake_quantize(paddle.to_tensor(X), grid, span).numpy().ravel(), expected, atol=1e-6)
+    transposed = fake_quantize(paddle.to_tensor(X.T.copy()), grid._replace(axis=1), span)
     np.testing.assert_allclose(transposed.numpy().T.ravel(), expected, atol=1e-6)
 
 
@@ -48,10 +48,10 @@ def test_bits_and_the_blend_follow_deepspeeds_schedule(period, bits, quarters):
 
 @pytest.mark.parametrize("grid", [Grid(1), Grid(2), Grid(8), Grid(8, False)])
 def test_zeros_stay_zeros(grid):
-    assert not fake_quantise(paddle.zeros([2, 4]), grid).numpy().any()
+    assert not fake_quantize(paddle.zeros([2, 4]), grid).numpy().any()
 
 
 def test_stochastic_rounding_is_unbiased():
-    rounded = fake_quantise(paddle.full([20000], 0.3), Grid(3), (-1, 1), seed=0).numpy()
+    rounded = fake_quantize(paddle.full([20000], 0.3), Grid(3), (-1, 1), seed=0).numpy()
     assert set(rounded) == {0.25, 0.5}
     assert rounded.mean() == pytest.approx(0.3, abs=0.003)

@@ -15,7 +15,7 @@ from runs import dry, engine_for
 from autostrategy import auto
 from autostrategy.calibrate.fitting import fit
 from autostrategy.cost.cluster import read_cluster
-from autostrategy.cost.model import Amounts
+from autostrategy.cost.model import OpCost
 from autostrategy.graph import Op, Primitive, Value
 from autostrategy.graph.analysis import flops
 from autostrategy.planner import machine
@@ -169,7 +169,7 @@ def test_a_cluster_file_loads_as_people_save_it(tmp_path):
 def test_fitting_recovers_a_rate():
     rate, rng = (2e-5, 1e-11, 3e-10, 0), np.random.default_rng(0)
     op = Op("product", (), (Value((2,), "float32"),), {}, Primitive("product", print))
-    sizes = [Amounts(1, 10 ** rng.uniform(3, 10), 10 ** rng.uniform(3, 8), 0) for _ in range(200)]
+    sizes = [OpCost(1, 10 ** rng.uniform(3, 10), 10 ** rng.uniform(3, 8), 0) for _ in range(200)]
     assert fit((op, done, done.at(rate)) for done in sizes)["product"][1:] == pytest.approx(rate[1:], rel=0.02)
 
 
@@ -180,10 +180,10 @@ def test_the_calibration_runs_once_and_covers_a_model_that_it_has_not_seen(tmp_p
     cost = engine.cost(world_size=2)
     assert cost.time_ms > 0 and "timing this machine on 2 ranks" in capsys.readouterr().err
     (kept,) = (tmp_path / "autostrategy").glob("*.json")
-    prices = machine.local_prices(2)
+    cost_model = machine.local_cost_model(2)
     for fused in (False, True):
         graph = dry(GPT_TASK, {"fused_passes": {"enable": fused}}, 2).plan(0).graph
-        rates = prices.under(graph).rates
+        rates = cost_model.under(graph).rates
         assert all(op.kind in rates for op in graph.ops if flops(op) or op.role == "update")
 
     def calibrate(*args):
@@ -194,8 +194,8 @@ def test_the_calibration_runs_once_and_covers_a_model_that_it_has_not_seen(tmp_p
     monkeypatch.setattr(machine, "_calibrate", lambda *args: dict(calibrate(*args)))
     assert engine.cost(world_size=2) == cost and not calls
     kept.write_text("{")
-    assert not machine.local_prices(2).is_estimate and len(calls) == 1
-    assert machine.local_prices(1024).is_estimate
+    assert not machine.local_cost_model(2).is_estimate and len(calls) == 1
+    assert machine.local_cost_model(1024).is_estimate
     before = len(calls)
-    machine.local_prices(2, again=True)
+    machine.local_cost_model(2, again=True)
     assert len(calls) == before + 1

@@ -28,7 +28,7 @@ from autostrategy import auto
 from autostrategy.cli.common import fewest_ranks
 from autostrategy.compiler import pass_manager
 from autostrategy.cost.cluster import read_cluster
-from autostrategy.cost.model import Prices
+from autostrategy.cost.model import CostModel
 from autostrategy.models import MODELS
 from autostrategy.planner import machine
 
@@ -70,7 +70,7 @@ def reader(snippet, given_files, tmp_path, monkeypatch):
             Path(block.file).write_text(block.text)
     for name, small in SMALL_MODELS.items():
         monkeypatch.setitem(MODELS, name, small)
-    monkeypatch.setattr(machine, "local_prices", lambda *_: Prices(read_cluster(cluster(), "cluster")))
+    monkeypatch.setattr(machine, "local_cost_model", lambda *_: CostModel(read_cluster(cluster(), "cluster")))
     built_in = {
         name: cls for name, cls in pass_manager.known_passes().items() if cls.__module__.startswith("autostrategy")
     }

@@ -341,7 +341,7 @@ for in_forward in (False, True):
         own,
         fp16_mixed_quantize__quantize_change_ratio=0.3,
     )
-given(TRAINED, base, own, quantizer_kernel=NoEffect(True, "one quantiser"))
+given(TRAINED, base, own, quantizer_kernel=NoEffect(True, "one quantizer"))
 given(log_of_training, base, own, quantize_verbose=True)
 
 base, own, _ = technique(

@@ -84,7 +84,7 @@ class Spelt(nn.Linear):
         return paddle.einsum("bi,io->bo", x, self.weight) * linear
 
 
-def normalised():
+def normalized():
     return nn.Sequential(nn.Conv2D(3, 4, 3), nn.BatchNorm2D(4), nn.MaxPool2D(2), nn.Flatten(), nn.Linear(36, 5))
 
 
@@ -103,7 +103,7 @@ SPLITTABLE = {
     "lenet": Task(lambda: paddle.vision.models.LeNet(5), digits),
 }
 WHOLE = {
-    "batch_norm": Task(normalised, features(3, 8, 8)),
+    "batch_norm": Task(normalized, features(3, 8, 8)),
     "buffer": Task(Averaging, features(7)),
     "spectral_norm": Task(lambda: nn.utils.spectral_norm(nn.Linear(7, 5)), features(7)),
     "weight_norm": Task(lambda: nn.utils.weight_norm(nn.Linear(7, 5)), features(7)),

@@ -10,7 +10,7 @@ from effects import LINEAR, engine_for, nested
 from paddle.static import InputSpec
 
 from autostrategy import auto
-from autostrategy.compiler.micro_batches import Division
+from autostrategy.compiler.micro_batches import BatchSplit
 from autostrategy.cost.cluster import Cluster
 from autostrategy.graph import Mesh
 from autostrategy.planner.space import divisors
@@ -135,8 +135,12 @@ def test_the_python_calls(monkeypatch):
 
 
 def test_steps_that_get_no_sample_cost_nothing():
-    (pieces,) = Division(merges=65_536, accumulate_steps=65_536, average_merges=False).pieces([3])
-    assert [(piece.start, piece.size, piece.group[1]) for piece in pieces] == [(0, 1, 0), (1, 1, 1), (2, 1, 2)]
+    (micro_batches,) = BatchSplit(merges=65_536, accumulate_steps=65_536, average_merges=False).micro_batches([3])
+    assert [(micro_batch.start, micro_batch.size, micro_batch.group[1]) for micro_batch in micro_batches] == [
+        (0, 1, 0),
+        (1, 1, 1),
+        (2, 1, 2),
+    ]
 
 
 def test_sixteen_thousand_gpus_are_compiled_for_and_planned(command):

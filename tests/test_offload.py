@@ -21,7 +21,7 @@ from autostrategy.backend import host, tensors
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.storage import Offload
-from autostrategy.runtime.offload.store import Depot
+from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.offload.swap_file import SwapFile
 from autostrategy.runtime.profiler.events import Profiler
 
@@ -140,7 +140,7 @@ def test_a_field_without_effect_is_reported(tmp_path, fields, idle):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_slot_in_host_memory_gives_back_what_it_was_given(dtype):
-    slot = Depot(0, Profiler()).slot(10, 20, dtype, Offload(share=0.5))
+    slot = OffloadStore(0, Profiler()).slot(10, 20, dtype, Offload(share=0.5))
     slot.write(12, tensors.from_numpy(np.arange(1, 7, dtype="float32")))
     assert tensors.to_numpy(slot.read(11, 19)).tolist() == [0, 1, 2, 3, 4, 5, 6, 0]
 

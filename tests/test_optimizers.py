@@ -146,7 +146,7 @@ CHANGES = {
     "betas": (OPTIMIZERS["adam"], setting(beta1=0.3, beta2=0.5, epsilon=0.1)),
     "tensor_betas": (tensor_betas, lambda m, opt: opt._beta1.fill_(0.4)),
     "momentum": (OPTIMIZERS["momentum"], setting(momentum=0.1, use_nesterov=False, regularization_coeff=0.3)),
-    "regulariser": (OPTIMIZERS["momentum"], lambda m, opt: setattr(opt, "regularization", L2Decay(0.3))),
+    "regularizer": (OPTIMIZERS["momentum"], lambda m, opt: setattr(opt, "regularization", L2Decay(0.3))),
     "decay": (OPTIMIZERS["adamw"], setting(weight_decay=2.0, apply_decay_param_fun=None)),
     "lamb": (OPTIMIZERS["lamb"], setting(lamb_weight_decay=0.9, beta1=0.2)),
     "new_clip": (OPTIMIZERS["sgd_value"], setting(grad_clip=nn.ClipGradByNorm(0.01))),
@@ -239,11 +239,11 @@ def test_an_optimizer_without_parameters_follows_its_settings_too():
     assert_same_weights(engine.state_dict(), weights_of(plain))
 
 
-def test_a_regulariser_of_another_class_cannot_come_later():
+def test_a_regularizer_of_another_class_cannot_come_later():
     class Own(L2Decay):
         pass
 
-    with pytest.raises(auto.ModelError, match="regulariser of your own class"):
+    with pytest.raises(auto.ModelError, match="regularizer of your own class"):
         assert_follows(OPTIMIZERS["adam"], lambda m, opt, update: setattr(opt, "regularization", Own(0.1)), {})
 
 

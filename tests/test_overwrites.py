@@ -99,7 +99,7 @@ def test_the_check_finds_a_program_that_keeps_its_memory(monkeypatch, checked):
 
 
 def test_the_check_finds_an_op_that_writes_into_its_operand(checked):
-    def spoil(moment, op, x):
+    def spoil(ctx, op, x):
         tensors.view(x)[:] = 0
         return ()
 

@@ -16,7 +16,7 @@ from pipeline_models import (
     Skipping,
     Stack,
     frozen_but_last_block,
-    normalised,
+    normalized,
     piped,
     task,
 )
@@ -41,13 +41,13 @@ def compiled(model_task, strategy, samples=8):
     return DryRun(session_for(model_task, strategy), batch, strategy["mesh"]["pp"], None, None)
 
 
-def homes(run):
+def bucket_of(run):
     """The chunks that hold each weight."""
     return {member.name: bucket.stages for bucket in run.plan(0).graph.buckets for member in bucket.members}
 
 
 def layer_homes(run):
-    return [homes(run)[f"layers.{index}.weight"] for index in range(4)]
+    return [bucket_of(run)[f"layers.{index}.weight"] for index in range(4)]
 
 
 def sent(run, chunk=0):
@@ -58,24 +58,24 @@ def sent(run, chunk=0):
 def test_a_decoder_is_cut_between_blocks_and_sends_no_mask(model_task):
     run = compiled(model_task, piped(2))
     assert sent(run) == [("float32", (2, 8, 16))]
-    for name, stages in homes(run).items():
+    for name, stages in bucket_of(run).items():
         if name.startswith("blocks."):
             assert stages == (int(name.split(".")[1]) // 2,)
 
 
 def test_a_tied_weight_is_on_the_first_and_the_last_stage_only():
-    tied = {name: stages for name, stages in homes(compiled(GPT_TASK, piped(4))).items() if len(stages) > 1}
+    tied = {name: stages for name, stages in bucket_of(compiled(GPT_TASK, piped(4))).items() if len(stages) > 1}
     assert tied == {"tokens.weight": (0, 3)}
 
 
 def test_a_heavy_head_takes_blocks_off_the_last_stage():
     heavy = Task(lambda: GPT(1024, 16, 4, 4, 16), GPT_TASK.batch)
-    assert homes(compiled(heavy, piped(2)))["blocks.2.mlp.down.weight"] == (0,)
+    assert bucket_of(compiled(heavy, piped(2)))["blocks.2.mlp.down.weight"] == (0,)
 
 
 def test_a_frozen_stage_takes_more_blocks_and_gets_no_gradient():
     run = compiled(Task(lambda: frozen_but_last_block(GPT_TASK.make()), GPT_TASK.batch), piped(2))
-    assert homes(run)["blocks.2.mlp.down.weight"] == (0,)
+    assert bucket_of(run)["blocks.2.mlp.down.weight"] == (0,)
     assert not run.plan(0).routine("backward", 0).ops and not run.plan(0).routine("backward", 1).gives
 
 
@@ -106,7 +106,7 @@ def test_no_cut_crosses_a_shape_that_depends_on_the_data():
 
 
 def test_a_buffer_is_loaded_and_stored_on_one_stage():
-    graph = compiled(task(normalised), piped(4)).plan(0).graph
+    graph = compiled(task(normalized), piped(4)).plan(0).graph
     loads, stores = ({op.args[0]: op.stage for op in graph.ops if op.impl is impl} for impl in (LOAD, STORE))
     assert loads == stores and set(loads.values()) == {0, 1, 2, 3}
 
@@ -126,13 +126,13 @@ def test_later_graphs_read_weights_only_where_the_first_put_them():
 
 @pytest.mark.parametrize("pattern", ["Block", "layer:Block", r"blocks\.\d$"])
 def test_vpp_seg_method_cuts_only_before_its_layers(pattern):
-    found = homes(compiled(GPT_TASK, piped(3, vpp_seg_method=pattern)))
+    found = bucket_of(compiled(GPT_TASK, piped(3, vpp_seg_method=pattern)))
     stages = [{found[name] for name in found if name.startswith(f"blocks.{index}.")} for index in range(4)]
     assert all(len(each) == 1 for each in stages) and set.union(*stages) == {(0,), (1,), (2,)}
 
 
 def test_vpp_seg_method_may_cut_within_blocks():
-    found = homes(compiled(GPT_TASK, piped(4, vpp_seg_method="FeedForward")))
+    found = bucket_of(compiled(GPT_TASK, piped(4, vpp_seg_method="FeedForward")))
     assert (found["blocks.1.norm2.weight"], found["blocks.1.mlp.up.weight"]) == ((0,), (1,))
 
 
@@ -239,7 +239,7 @@ def test_a_model_without_matrices_is_cut_at_its_other_weights():
     def make():
         return nn.Sequential(nn.PReLU(), nn.LayerNorm(7), nn.PReLU())
 
-    assert sorted(set(homes(compiled(task(make), piped(3))).values())) == [(0,), (1,), (2,)]
+    assert sorted(set(bucket_of(compiled(task(make), piped(3))).values())) == [(0,), (1,), (2,)]
 
 
 def test_a_residual_network_is_cut_between_its_blocks():

@@ -6,7 +6,7 @@ import pytest
 from cases import as_tests
 from paddle import nn
 from parity import ATOL, CONV_TASK, MLP_TASK, RTOL, Task, assert_same_weights, clipped_sgd, merged, tokens
-from quantised import assert_matches_reference, inferred, qat, stored
+from quantized import assert_matches_reference, inferred, qat, stored
 from runs import engine_for, trained
 
 from autostrategy import auto

@@ -9,7 +9,7 @@ from static_scripts import static_mode
 from autostrategy import auto
 from autostrategy.annotations import mesh as meshes
 from autostrategy.annotations import seed as seeds
-from autostrategy.graph import Split
+from autostrategy.graph import Shard
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def test_annotations_override_the_pairs():
 
 def test_a_weight_may_be_annotated_within_forward():
     task = annotating(lambda model, x, hidden: auto.shard_tensor(model.down.weight, pair(), [None, "x"]))
-    assert splits(compiled(task, MP).plan(0).graph) == {"down.weight": Split(1)}
+    assert splits(compiled(task, MP).plan(0).graph) == {"down.weight": Shard(1)}
 
 
 def test_an_activation_that_is_annotated_whole_is_not_split():

@@ -128,7 +128,7 @@ def test_copies_share_nothing(duplicate):
         ("mesh", "dp", "None", None),
     ],
 )
-def test_values_are_normalised(section, name, given, stored):
+def test_values_are_normalized(section, name, given, stored):
     target = getattr(Strategy(), section)
     setattr(target, name, given)
     assert repr(getattr(target, name)) == repr(stored)

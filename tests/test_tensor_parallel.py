@@ -19,7 +19,7 @@ from split_rules import RULES_TASK
 
 from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.capture.model import Spec
-from autostrategy.graph import Split
+from autostrategy.graph import Shard
 from autostrategy_passes.tensor_parallel.rules import RULES
 
 test_on_ranks = as_tests("tensor_parallel")
@@ -52,7 +52,7 @@ def test_a_block_has_two_all_reduces_each_way_and_half_of_each_matrix(task, bloc
 def test_a_fused_projection_is_split_section_by_section():
     found = splits(graph_of(LAYOUTS_TASK, MP))
     assert [found[f"{block}.qkv.weight"].sections for block in range(5)] == [(16, 16, 16)] * 4 + [(16, 8, 8)]
-    assert found["0.up.bias"] == Split(0, (12, 12))
+    assert found["0.up.bias"] == Shard(0, (12, 12))
 
 
 @pytest.mark.parametrize("depth", [1, 2, 5])
@@ -85,7 +85,7 @@ def test_the_optimizations_change_the_program():
     run = compiled(GPT_TASK, MP | OPTIMIZED)
     graph = run.plan(0).graph
     kinds = [op.kind for op in graph.ops]
-    assert splits(graph)["tokens.weight"] == Split(0) and "positions.weight" not in splits(graph)
+    assert splits(graph)["tokens.weight"] == Shard(0) and "positions.weight" not in splits(graph)
     assert "parallel_cross_entropy" in kinds and "all_gather" not in kinds
     assert [graph.users[op.result][0].kind for op in graph.ops if op.kind == "on_first_rank"] == ["add"] * 8
     assert kinds.count("start_all_reduce") == 9

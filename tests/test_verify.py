@@ -87,7 +87,7 @@ def test_a_fault_in_the_update_is_caught_though_the_gradients_match(verify):
 
 
 def test_a_built_in_feature_is_blamed(verify, monkeypatch):
-    monkeypatch.setattr(Interpreter, "_share", lambda self, piece: 1.0)  # micro-batches are no longer averaged
+    monkeypatch.setattr(Interpreter, "_share", lambda self, micro_batch: 1.0)  # micro-batches are no longer averaged
     printed = verify(*MERGED, "sharding.enable=true", script="", status=1)
     assert "without sharding: still differs" in printed
     assert "responsible: gradient_merge" in printed

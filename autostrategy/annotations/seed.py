@@ -9,7 +9,7 @@ _seed: int | None = None
 
 
 def parallel_manual_seed(seed: int, name: str = "") -> None:
-    """Seed dropout and the other random ops of engines that start later, but not the weights' initialisers.
+    """Seed dropout and the other random ops of engines that start later, but not the weights' initializers.
 
     Each `name` gives another stream. A strategy's own `seed` goes first.
     """

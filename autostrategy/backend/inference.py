@@ -18,7 +18,7 @@ from autostrategy.backend.lower.templates import declare, emit
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Value
-from autostrategy.graph.analysis import needed
+from autostrategy.graph.analysis import live_ops
 from autostrategy.graph.ir import DETACH, LOAD
 
 
@@ -30,7 +30,7 @@ class Forward(NamedTuple):
 
 def _ops(graph: Graph) -> list[Any]:
     """Without the writes to buffers."""
-    return needed(graph.ops, [output.value for output in graph.outputs.values()], effects=False)
+    return live_ops(graph.ops, [output.value for output in graph.outputs.values()], effects=False)
 
 
 def variables_read(graph: Graph) -> set[str]:

@@ -6,7 +6,7 @@ from itertools import combinations
 
 import numpy as np
 
-from autostrategy.cost.model import Amounts, names
+from autostrategy.cost.model import OpCost, names
 from autostrategy.graph import Op
 
 
@@ -23,14 +23,14 @@ def _non_negative(amounts: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return best
 
 
-def fit(timed: Iterable[tuple[Op, Amounts, float]]) -> dict[str, list[float]]:
-    samples: dict[str, list[tuple[Amounts, float]]] = defaultdict(list)
+def fit(timed: Iterable[tuple[Op, OpCost, float]]) -> dict[str, list[float]]:
+    samples: dict[str, list[tuple[OpCost, float]]] = defaultdict(list)
     everything = list(timed)
     for op, done, seconds in everything:
         for name in names(op, done):
             samples[name].append((done._replace(touched=0) if done.sent else done, max(seconds, 1e-7)))
     # Without an op that does nothing, a kind that was seen at one size might cost the same at all.
-    empty = Amounts(1, 0, 0, 0), float(np.percentile([max(seconds, 1e-7) for *_, seconds in everything], 20))
+    empty = OpCost(1, 0, 0, 0), float(np.percentile([max(seconds, 1e-7) for *_, seconds in everything], 20))
     rates = {}
     for name, rows in samples.items():
         is_sized = any(any(done[1:]) for done, _ in rows)

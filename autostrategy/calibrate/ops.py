@@ -9,12 +9,12 @@ import numpy as np
 import paddle
 
 from autostrategy.backend.capture.layers import LayerModel
-from autostrategy.backend.reference.model_copy import StandIn
+from autostrategy.backend.reference.model_copy import ModelCopy
 from autostrategy.calibrate.fitting import fit
 from autostrategy.calibrate.probes import Probe, probes
 from autostrategy.comm import Group
 from autostrategy.compiler.pass_manager import Context, Pass
-from autostrategy.cost.model import Amounts, amounts
+from autostrategy.cost.model import OpCost, amounts
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.graph import Graph, Op, Primitive
@@ -49,7 +49,7 @@ class _Run:
             model = probe.build()
         optimizer = paddle.optimizer.AdamW(1e-5, parameters=model.parameters())
         strategy, self._clocks = Strategy({**probe.strategy, "fused_passes": {"enable": fused}}), _Clocks()
-        self._session = Session(StandIn(LayerModel(model, probe.loss)), optimizer, strategy, [self._clocks])
+        self._session = Session(ModelCopy(LayerModel(model, probe.loss)), optimizer, strategy, [self._clocks])
         self._session.is_quiet, self._session.traces = True, traces
         self._batch = Batch.of(*(np.concatenate([array] * group.size) for array in (probe.inputs, probe.labels)))
         self._group, self._turns = group, list[np.ndarray]()
@@ -62,7 +62,7 @@ class _Run:
         self._session.run("train", self._batch)
         self._turns.append(np.diff([start, *(time for _, time in self._clocks.readings), perf_counter()]))
 
-    def results(self) -> tuple[list[tuple[Op, Amounts, float]], float]:
+    def results(self) -> tuple[list[tuple[Op, OpCost, float]], float]:
         """Each op with its usual time, and the usual time of all together."""
         gathered = self._group.gather_arrays([np.array(self._turns)], "the times of the calibration")
         self._turns.clear()
@@ -95,7 +95,7 @@ class Probing:
 
 
 def measure(group: Group) -> dict[str, Any]:
-    """The fields of `Prices` that come from ops."""
+    """The fields of `CostModel` that come from ops."""
     found: dict[str, Any] = {"slack": 0.0}
     traces: Traces = defaultdict(dict)
     for field, fused in (("rates", False), ("fused_rates", True)):  # in this order: fusion changes the process

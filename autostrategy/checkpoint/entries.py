@@ -14,7 +14,7 @@ from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.shards import Entry, Part
 from autostrategy.graph.dtypes import ITEMSIZE, widened
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
 from autostrategy.runtime.state.training_state import State
 
@@ -24,19 +24,19 @@ _PIECE = 1 << 20  # elements read at a time
 
 def entries_of(source: Source, model: Model, optimizer: Optimizer | None, rank: int) -> list[Entry]:
     if isinstance(source, State):
-        entries = [entry for held in source.held.values() for entry in _bucketed(source, held)]
+        entries = [entry for bucket_state in source.buckets.values() for entry in _bucketed(source, bucket_state)]
         entries += _loose(source) if rank == 0 else ()
     else:
         assert isinstance(source, Unplaced)
         entries = list(_unplaced(source, model)) if rank == 0 else []
     if optimizer is not None and optimizer.is_opaque:
-        for name in filter(partial(_has_first_copy, source, rank), optimizer.rules):
+        for name in filter(partial(_has_first_copy, source, rank), optimizer.hyperparams):
             entries += (_whole(name, OPAQUE + slot, state) for slot, state in optimizer.own_state(name).items())
     return entries
 
 
 def _has_first_copy(source: Source, rank: int, name: str) -> bool:
-    if isinstance(source, State) and name in source.homes:
+    if isinstance(source, State) and name in source.bucket_of:
         return source.counts(name) and source.axes.at.dp == 0
     return rank == 0
 
@@ -55,20 +55,25 @@ def _whole(name: str, slot: str, tensor: Tensor) -> Entry:
     return part, partial(_streamed, tensor, part)
 
 
-def _bucketed(state: State, held: Held) -> Iterator[Entry]:
+def _bucketed(state: State, bucket_state: BucketState) -> Iterator[Entry]:
     axes = state.axes
     # Replicas hold the same range, so each writes a share of it.
     replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
-    start, stop = (held.start + (held.stop - held.start) * r // replicas for r in (replica, replica + 1))
-    for member, low, high in held.bucket.within(start, stop):
+    start, stop = (
+        bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas for r in (replica, replica + 1)
+    )
+    for member, low, high in bucket_state.bucket.within(start, stop):
         if not state.counts(member.name):
             continue
         weight, split = state.model.weights[member.name], state.split(member.name)
-        for slot, kept_in in {"param": held.exact, **{moment: moment for moment in held.bucket.moments}}.items():
-            dtype = held.specs[kept_in].dtype
+        for slot, kept_in in {
+            "param": bucket_state.exact,
+            **{moment: moment for moment in bucket_state.bucket.moments},
+        }.items():
+            dtype = bucket_state.specs[kept_in].dtype
             dtype = max(weight.dtype, dtype, key=ITEMSIZE.__getitem__) if slot == "param" else dtype
             part = Part(member.name, slot, dtype, weight.shape, low - member.offset, high - member.offset)
-            entry: Entry = part, partial(_pieces, held.slot(kept_in).read, low, high, dtype)
+            entry: Entry = part, partial(_pieces, bucket_state.slot(kept_in).read, low, high, dtype)
             if split is not None:
                 ranges = split.ranges(weight.shape[split.axis], axes.at.mp, axes.mesh.mp)
                 part = replace(part, axis=split.axis % len(weight.shape), ranges=ranges)
@@ -102,9 +107,9 @@ def _loose(state: State) -> Iterator[Entry]:
         return _streamed(state.dormant[part.name][part.slot], part)
 
     for name, weight in state.model.weights.items():
-        if name not in state.homes and (value := state.value(name)) is not None:
+        if name not in state.bucket_of and (value := state.value(name)) is not None:
             yield _whole(name, "param", value)
-        elif name in state.homes and 0 in weight.shape:
+        elif name in state.bucket_of and 0 in weight.shape:
             yield Part.whole(name, "param", weight.dtype, weight.shape), list
         for slot in state.dormant.get(name, ()):  # it may still be on the disk, so it is not read yet
             part = Part.whole(name, slot, widened(weight.dtype), weight.shape)

@@ -54,10 +54,10 @@ class Restored(Unplaced):
         return stored if is_master else weight.dtype
 
     def moments(self, name: str) -> tuple[str, ...]:
-        rule = self._optimizer.rules.get(name) if self._optimizer else None
-        if rule is None or not self._has(name):
+        hyper = self._optimizer.hyperparams.get(name) if self._optimizer else None
+        if hyper is None or not self._has(name):
             return ()
-        return tuple(slot for slot in rule.moments if slot in self._checkpoint.slots(name))
+        return tuple(slot for slot in hyper.moments if slot in self._checkpoint.slots(name))
 
     def contents(self) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
         assert isinstance(self._rest, Unplaced)

@@ -48,7 +48,7 @@ def plan(
     def search(session: "Session", batch: "Batch") -> str:
         from autostrategy.engine.autotune import choose
         from autostrategy.planner import explain
-        from autostrategy.planner.machine import cluster_for, prices_for
+        from autostrategy.planner.machine import cluster_for, cost_model_for
         from autostrategy.strategy.tree import nested
 
         named = cluster_for(asked, device)
@@ -58,7 +58,7 @@ def plan(
         limits.RANKS.check(ranks, "the cluster's hosts x devices", "plan for some of them with --world-size")
         if calibrate and named:
             raise typer.BadParameter("the plan is for other hardware than this machine", param_hint="--calibrate")
-        found = choose.search(session, batch, ranks, prices_for(asked, ranks, device, calibrate))
+        found = choose.search(session, batch, ranks, cost_model_for(asked, ranks, device, calibrate))
         best, *others = found.run()
         print(explain.table(found, [best, *others]), file=sys.stderr)
         for note in (*found.notes, *best.notes):

@@ -1,4 +1,4 @@
-"""Communication between the ranks of a job: collectives, point-to-point links and background lanes."""
+"""Communication between the ranks of a job: collectives, point-to-point links and background threads."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from autostrategy.comm.errors import PeerError
 if TYPE_CHECKING:
     from autostrategy.comm.group import Group
     from autostrategy.comm.job import World, world
-    from autostrategy.comm.p2p import Link
-    from autostrategy.comm.thread import Lane
+    from autostrategy.comm.p2p import P2PChannel
+    from autostrategy.comm.thread import CommThread
 
-__all__ = ["Group", "Lane", "Link", "PeerError", "World", "launched", "world"]
+__all__ = ["CommThread", "Group", "P2PChannel", "PeerError", "World", "launched", "world"]
 
 # Loaded on first use, so that asking `launched()` does not cost an import of Paddle.
-_MODULES = {"Group": "group", "Lane": "thread", "Link": "p2p", "World": "job", "world": "job"}
+_MODULES = {"Group": "group", "CommThread": "thread", "P2PChannel": "p2p", "World": "job", "world": "job"}
 
 
 def __getattr__(name: str) -> Any:

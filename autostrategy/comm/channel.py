@@ -14,15 +14,15 @@ import paddle
 
 from autostrategy.backend import process_groups
 from autostrategy.comm.control.network import Network
-from autostrategy.comm.control.rendezvous import Meeting
+from autostrategy.comm.control.rendezvous import Rendezvous
 from autostrategy.comm.errors import PeerError, name_ranks
 from autostrategy.comm.transport import segment
-from autostrategy.comm.transport.gloo import Composed, Neighbour
-from autostrategy.comm.transport.nccl import COMPLETE_BACKENDS, Native
+from autostrategy.comm.transport.gloo import GlooTransport, Neighbour
+from autostrategy.comm.transport.nccl import COMPLETE_BACKENDS, NcclTransport
 from autostrategy.comm.transport.reduce import elements, reduce_into
-from autostrategy.comm.transport.shared_memory import Shared, segment_bytes
+from autostrategy.comm.transport.shared_memory import SharedMemoryTransport, segment_bytes
 
-Transport = Native | Composed | Shared
+Transport = NcclTransport | GlooTransport | SharedMemoryTransport
 
 _INLINE_BYTES = 512
 
@@ -32,18 +32,18 @@ _backoff = random.Random()
 
 
 class Channel:
-    def __init__(self, network: Network, ranks: tuple[int, ...], lane: str, timeout: Callable[[], float]):
+    def __init__(self, network: Network, ranks: tuple[int, ...], thread: str, timeout: Callable[[], float]):
         self._network, self._ranks, self._timeout = network, ranks, timeout
         self._index = ranks.index(network.rank)
-        self._name = hashlib.sha256(repr((ranks, lane)).encode()).hexdigest()
-        self._meeting = Meeting(network, ranks, self._name, timeout)
+        self._name = hashlib.sha256(repr((ranks, thread)).encode()).hexdigest()
+        self._rendezvous = Rendezvous(network, ranks, self._name, timeout)
         self._transport: Transport | None = None
         self._composed = process_groups.backend_name() not in COMPLETE_BACKENDS
         self.lock = threading.RLock()
 
     def meet(self, what: str, details: str, body: bytes = b"") -> list[bytes]:
         with self.lock:
-            return self._meeting.hold(what, details, body)
+            return self._rendezvous.hold(what, details, body)
 
     def fits_meeting(self, tensor: paddle.Tensor) -> bool:
         return self._composed and process_groups.nbytes(tensor) <= _INLINE_BYTES
@@ -59,13 +59,13 @@ class Channel:
     def transfer(self, what: str, details: str) -> Iterator[Transport]:
         """Meet, then lend out the backend's operations."""
         with self.lock, process_groups.eager():
-            meet = functools.partial(self._meeting.hold, what, details)
+            meet = functools.partial(self._rendezvous.hold, what, details)
             # Shared memory meets once its data is in place, so that whoever comes last need not wait.
-            if not isinstance(self._transport, Shared):
+            if not isinstance(self._transport, SharedMemoryTransport):
                 meet()
             try:
                 self._transport = self._transport or self._open(what)
-                if isinstance(self._transport, Shared):
+                if isinstance(self._transport, SharedMemoryTransport):
                     self._transport.meet = meet
                 yield self._transport
             except PeerError:
@@ -78,15 +78,15 @@ class Channel:
 
     def _open(self, what: str) -> Transport:
         if self._composed:
-            size, meet = len(self._ranks), functools.partial(self._meeting.hold, what)
+            size, meet = len(self._ranks), functools.partial(self._rendezvous.hold, what)
             if (memory := segment.share(segment_bytes(size), self._index == 0, meet)) is not None:
-                return Shared(memory, self._index, size)
+                return SharedMemoryTransport(memory, self._index, size)
         process_group = self._create_process_group(what)
         if self._composed:
-            return Composed(
+            return GlooTransport(
                 process_group, self._index, len(self._ranks), lambda: self._create_ring("connecting a ring")
             )
-        return Native(process_group, self._index)
+        return NcclTransport(process_group, self._index)
 
     def _create_ring(self, what: str) -> tuple[Neighbour, Neighbour]:
         """A process group with each neighbour. Edge i joins member i to the next."""
@@ -96,7 +96,7 @@ class Channel:
         for edge in sorted((left, right), key=lambda edge: (edge % 2, edge)):
             pair = self._ranks[edge], self._ranks[(edge + 1) % size]
             edges[edge] = Channel(self._network, pair, self._name, self._timeout)._create_process_group(what)
-        self._meeting.hold(what, "connected")
+        self._rendezvous.hold(what, "connected")
         return Neighbour(edges[left], 0), Neighbour(edges[right], 1)
 
     def _create_process_group(self, what: str) -> process_groups.ProcessGroup:
@@ -106,7 +106,7 @@ class Channel:
             if self._index == 0:
                 store, port = process_groups.serve_store(self._network.host)
                 address = f"{self._network.host}:{port}".encode()
-            address = self._meeting.hold(what, "connecting", address)[0]
+            address = self._rendezvous.hold(what, "connecting", address)[0]
             if self._index != 0:
                 host, _, digits = address.decode().partition(":")
                 store = process_groups.open_store(host, int(digits))
@@ -119,11 +119,11 @@ class Channel:
 
     def _take_turn(self, what: str) -> None:
         """Acquire `_creating` on all members or on none; threads that just waited for it could deadlock."""
-        self._meeting.hold(what, "ready to connect")
+        self._rendezvous.hold(what, "ready to connect")
         while True:
             held, everyone = _creating.acquire(timeout=_backoff.uniform(0.01, 0.1)), False
             try:
-                everyone = all(self._meeting.hold(what, "taking turns", b"held" if held else b""))
+                everyone = all(self._rendezvous.hold(what, "taking turns", b"held" if held else b""))
             finally:
                 if held and not everyone:
                     _creating.release()

@@ -1,4 +1,4 @@
-"""This process's place in the job, and the owner of its groups, links and lanes."""
+"""This process's place in the job, and the owner of its groups, links and threads."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from autostrategy.comm.control import shutdown
 from autostrategy.comm.control.network import Network
 from autostrategy.comm.environment import choose_interface, launched
 from autostrategy.comm.group import Group
-from autostrategy.comm.p2p import Link
-from autostrategy.comm.thread import Lane
+from autostrategy.comm.p2p import P2PChannel
+from autostrategy.comm.thread import CommThread
 from autostrategy.launch import lifetime
 
 
@@ -30,8 +30,8 @@ class World:
         self.sent_bytes = 0
         self._lock = threading.Lock()
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
-        self._links: dict[tuple[int, int], Link] = {}
-        self._lanes: dict[str, Lane] = {}
+        self._links: dict[tuple[int, int], P2PChannel] = {}
+        self._threads: dict[str, CommThread] = {}
         self._prefix, self._twins = "", 0
         if size > 1:
             self._network = Network(rank, size, functools.partial(shutdown.on_failure, rank))
@@ -41,34 +41,34 @@ class World:
     def __repr__(self) -> str:
         return f"World(rank={self.rank}, size={self.size})"
 
-    def group(self, ranks: tuple[int, ...], lane: str = "main") -> Group:
+    def group(self, ranks: tuple[int, ...], thread: str = "main") -> Group:
         """The group of these ranks in this order, one of which is this one. It connects on first use.
 
-        Groups of different lanes are independent, so different threads can use them at once.
+        Each `thread` has groups of its own, so that all can communicate at once.
         """
         ranks = tuple(map(int, ranks))
         with self._lock:
-            if (ranks, lane) not in self._groups:
+            if (ranks, thread) not in self._groups:
                 self._check(ranks)
-                channel = self._channel(ranks, f"group {lane}") if len(ranks) > 1 else None
-                self._groups[ranks, lane] = Group(ranks, ranks.index(self.rank), channel, self._count)
-            return self._groups[ranks, lane]
+                channel = self._channel(ranks, f"group {thread}") if len(ranks) > 1 else None
+                self._groups[ranks, thread] = Group(ranks, ranks.index(self.rank), channel, self._count)
+            return self._groups[ranks, thread]
 
-    def link(self, source: int, target: int) -> Link:
+    def link(self, source: int, target: int) -> P2PChannel:
         """The link from one rank to another, one of which is this one."""
         ends = int(source), int(target)
         with self._lock:
             if ends not in self._links:
                 self._check(ends)
-                lane = functools.partial(self.lane, f"link to {target}")
-                self._links[ends] = Link(ends, self.rank, self._channel(ends, "link"), lane, self._count)
+                thread = functools.partial(self.thread, f"link to {target}")
+                self._links[ends] = P2PChannel(ends, self.rank, self._channel(ends, "link"), thread, self._count)
             return self._links[ends]
 
-    def lane(self, name: str) -> Lane:
+    def thread(self, name: str) -> CommThread:
         with self._lock:
-            if name not in self._lanes:
-                self._lanes[name] = Lane(name)
-            return self._lanes[name]
+            if name not in self._threads:
+                self._threads[name] = CommThread(name)
+            return self._threads[name]
 
     def apart(self) -> World:
         """The same ranks with groups, links and a timeout of their own, for work that may break off.
@@ -77,7 +77,7 @@ class World:
         """
         self._twins += 1
         twin = copy.copy(self)
-        twin._groups, twin._links, twin._lanes, twin._prefix = {}, {}, {}, f"{self._prefix}{self._twins} "
+        twin._groups, twin._links, twin._threads, twin._prefix = {}, {}, {}, f"{self._prefix}{self._twins} "
         return twin
 
     def _check(self, ranks: tuple[int, ...]) -> None:
@@ -86,15 +86,15 @@ class World:
         if self.rank not in ranks:
             raise ValueError(f"rank {self.rank} is not one of {ranks}")
 
-    def _channel(self, ranks: tuple[int, ...], lane: str) -> Channel:
-        return Channel(self._network, ranks, self._prefix + lane, lambda: self.timeout)
+    def _channel(self, ranks: tuple[int, ...], thread: str) -> Channel:
+        return Channel(self._network, ranks, self._prefix + thread, lambda: self.timeout)
 
     def _count(self, nbytes: int) -> None:
         with self._lock:
             self.sent_bytes += nbytes
 
     def _drain(self, seconds: float) -> None:
-        concurrent.futures.wait([lane.submit(lambda: None) for lane in list(self._lanes.values())], seconds)
+        concurrent.futures.wait([thread.submit(lambda: None) for thread in list(self._threads.values())], seconds)
 
 
 _world: World | None = None

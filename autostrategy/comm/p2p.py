@@ -10,14 +10,14 @@ import paddle
 from autostrategy.backend.process_groups import nbytes, numel
 from autostrategy.comm.channel import Channel
 from autostrategy.comm.group import describe
-from autostrategy.comm.thread import Lane
+from autostrategy.comm.thread import CommThread
 
 
 def _details(tensors: Sequence[paddle.Tensor]) -> str:
     return f"transfer of {', '.join(map(describe, tensors)) or 'nothing'}"
 
 
-class Link:
+class P2PChannel:
     """One direction between two ranks. Both ends give the same `what`, and tensors of the same sizes.
 
     Each direction has its own process group, because gloo hangs if one sends and receives at once.
@@ -28,11 +28,11 @@ class Link:
         ends: tuple[int, int],
         rank: int,
         channel: Channel,
-        lane: Callable[[], Lane],
+        thread: Callable[[], CommThread],
         count: Callable[[int], None],
     ) -> None:
         self.source, self.target = ends
-        self._rank, self._channel, self._lane, self._count = rank, channel, lane, count
+        self._rank, self._channel, self._thread, self._count = rank, channel, thread, count
         self._last: Future[None] | None = None
         self._error: BaseException | None = None
 
@@ -60,7 +60,7 @@ class Link:
 
         if self._error is not None:
             self.flush()
-        self._last = self._lane().submit(send)
+        self._last = self._thread().submit(send)
 
     def flush(self) -> None:
         """Wait for the queued sends, and raise the first error among them."""

@@ -13,7 +13,7 @@ from autostrategy.backend import process_groups
 T = TypeVar("T")
 
 
-class Lane:
+class CommThread:
     """A thread in eager mode that runs functions in order. It is a daemon, unlike an executor's threads,
     which would keep a failed rank alive while they wait for its peers."""
 
@@ -30,7 +30,7 @@ class Lane:
     def _work(self) -> None:
         process_groups.make_thread_eager()
         while True:
-            # A call of its own, so that an idle lane holds on to no tensors.
+            # A call of its own, so that an idle thread holds on to no tensors.
             _run(*self._queue.get())
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from autostrategy.backend.capture.model import Model, Spec
 from autostrategy.backend.state.optimizers import Optimizer
-from autostrategy.compiler.micro_batches import Division, Piece, underfilled
+from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import audit, mesh_for
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
-from autostrategy.graph.analysis import differentiable, pruned
+from autostrategy.graph.analysis import dce, differentiable
 from autostrategy.graph.ir import STORE
 from autostrategy.strategy import Strategy
 from autostrategy.utils.garbage_collection import collector_paused
@@ -32,7 +32,7 @@ _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 class Request(NamedTuple):
     mode: str  # "train", "eval" or "predict"
     specs: tuple[Spec, ...]  # of one micro-batch
-    is_piece: bool = False  # of a batch that has others
+    is_micro_batch: bool = False  # of a batch that has others
     outputs: bool = False  # whether the model's outputs are wanted, beside the loss and the fetches
 
     def sized(self, samples: int) -> "Request":
@@ -65,7 +65,7 @@ class Compiler:
         self.mesh = mesh_for(strategy, world_size)
         for text in (*strategy.notes, *audit(strategy, self.mesh)):
             note(text)
-        self.division = Division.of(strategy, strategy.pipeline.enable or self.mesh.pp > 1)
+        self.batch_split = BatchSplit.of(strategy, strategy.pipeline.enable or self.mesh.pp > 1)
         self.manager = PassManager(passes_for(strategy, self.mesh, passes))
         self.context = Context(self.mesh, device, optimizer, note=note, where=strategy.where, model=model)
         for item in self.manager.passes:
@@ -96,18 +96,20 @@ class Compiler:
 
     def request(
         self, mode: str, specs: Sequence[Spec], shares: Sequence[int], outputs: bool = False
-    ) -> tuple[Request, list[list[Piece]]]:
-        """What to compile for the largest piece of a batch, and every dp rank's pieces."""
+    ) -> tuple[Request, list[list[MicroBatch]]]:
+        """What to compile for the largest micro-batch, and every dp rank's micro-batches."""
         self.follow_optimizer()
-        pieces = self.division.pieces(shares)
-        if mode == "train" and (text := underfilled(self.mesh.pp, len(pieces[0]))):
+        micro_batches = self.batch_split.micro_batches(shares)
+        if mode == "train" and (text := underfilled(self.mesh.pp, len(micro_batches[0]))):
             self.context.note(text)
-        if mode == "train" and (text := _rounded_sum(self.strategy, len(pieces[0]))):
+        if mode == "train" and (text := _rounded_sum(self.strategy, len(micro_batches[0]))):
             self.context.note(text)
         request = Request(mode, tuple(specs), outputs=outputs)
-        if len(pieces) * len(pieces[0]) == 1:
-            return request, pieces
-        return request._replace(is_piece=True).sized(max(piece.size for row in pieces for piece in row)), pieces
+        if len(micro_batches) * len(micro_batches[0]) == 1:
+            return request, micro_batches
+        return request._replace(is_micro_batch=True).sized(
+            max(micro_batch.size for row in micro_batches for micro_batch in row)
+        ), micro_batches
 
     @collector_paused()
     def plan(self, request: Request, history: list[tuple[str, Graph]] | None = None) -> Plan:
@@ -115,7 +117,7 @@ class Compiler:
         key = (request, self.model.condition())
         if key not in self._plans or history is not None:
             graph = self._trace(request)
-            doubled = partial(self._doubled, request) if request.is_piece else None
+            doubled = partial(self._doubled, request) if request.is_micro_batch else None
             steps = [("traced", graph)] if history is not None else []
             for name, graph in self.manager.steps(graph, replace(self.context, doubled=doubled)):  # noqa: B020
                 if history is not None:
@@ -146,7 +148,7 @@ class Compiler:
         traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs)
         graph = traces[key] = traces.get(key) or self.model.trace(*key)
         wanted = {n: out for n, out in graph.outputs.items() if request.outputs or not n.startswith("output")}
-        return pruned(graph.replace(outputs=wanted, training=request.mode == "train"))
+        return dce(graph.replace(outputs=wanted, training=request.mode == "train"))
 
     def _doubled(self, request: Request) -> Graph | None:
         try:
@@ -178,7 +180,7 @@ class Compiler:
         offered = {
             variable.value: name
             for name, variable in graph.variables.items()
-            if name in self.optimizer.rules and not self.model.weights[name].frozen
+            if name in self.optimizer.hyperparams and not self.model.weights[name].frozen
         }
         reached = frozenset(offered[v] for v in differentiable(graph.ops, offered, loss) if v in offered)
         if not reached:

@@ -12,7 +12,7 @@ from autostrategy.utils import limits
 _FEWER = "lower gradient_merge.k_steps, pipeline.accumulate_steps or the batch size"
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
     """Rows of one rank's share.
 
     A rank that has fewer samples than there are micro-batches must still join in the others' collectives, so
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
     start: int
     size: int
     real: bool
-    group: tuple[int, int]  # pieces of one group are averaged, and groups are summed
+    group: tuple[int, int]  # micro-batches of one group are averaged, and groups are summed
 
 
 def even(total: int, parts: int) -> list[int]:
@@ -40,7 +40,7 @@ def underfilled(stages: int, micro_batches: int) -> str | None:
 
 
 @dataclass(frozen=True)
-class Division:
+class BatchSplit:
     merges: int = 1
     accumulate_steps: int = 1
     micro_batch_size: int | None = None  # decides accumulate_steps, where only it was set
@@ -49,7 +49,7 @@ class Division:
     chunks: int = 1  # of the model, each of which runs every micro-batch
 
     @classmethod
-    def of(cls, strategy: Strategy, pipelined: bool) -> "Division":
+    def of(cls, strategy: Strategy, pipelined: bool) -> "BatchSplit":
         merge, pipeline = strategy.gradient_merge, strategy.pipeline
         return cls(
             merge.k_steps if merge.enable else 1,
@@ -60,8 +60,8 @@ class Division:
             (strategy.mesh.pp or pipeline.pp_degree) * pipeline.vpp_degree if pipelined else 1,
         )
 
-    def pieces(self, shares: Sequence[int]) -> list[list[Piece]]:
-        """For ranks that have these many samples, the same number of pieces each."""
+    def micro_batches(self, shares: Sequence[int]) -> list[list[MicroBatch]]:
+        """For ranks that have these many samples, the same number of micro-batches each."""
         largest = max(shares)
         steps = self._steps(largest)
         self._check(min(largest, self.merges * steps), len(shares))
@@ -69,14 +69,14 @@ class Division:
         smallest = min(size for row in sizes.values() for size in row.values())
 
         @cache  # the ranks' shares have few sizes
-        def row(share: int, summed_rank: int) -> list[Piece]:
-            pieces, start = [], 0
+        def row(share: int, summed_rank: int) -> list[MicroBatch]:
+            micro_batches, start = [], 0
             for merge, step in sizes[largest]:
                 size = sizes[share].get((merge, step), 0)
                 group = (summed_rank, 0 if self.average_merges else merge)
-                pieces.append(Piece(start, size or smallest, size > 0, group))
+                micro_batches.append(MicroBatch(start, size or smallest, size > 0, group))
                 start += size
-            return pieces
+            return micro_batches
 
         return [row(share, 0 if self.average_ranks else rank) for rank, share in enumerate(shares)]
 

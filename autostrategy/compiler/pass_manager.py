@@ -15,7 +15,7 @@ from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Value, Variable
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.check import check
 from autostrategy.graph.seeds import seeded
 from autostrategy.strategy import Strategy
@@ -252,7 +252,7 @@ class PassManager:
             if result is not graph:
                 result = seeded(result) if index >= seeder else result
                 check(result, context.running, seeded=index >= seeder)
-                graph = pruned(result)
+                graph = dce(result)
             yield context.running, graph
 
     def apply(self, graph: Graph, context: Context | None = None) -> Graph:

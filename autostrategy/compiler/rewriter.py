@@ -68,7 +68,7 @@ class Rewriter:
         results = self.splice(op_builder.call(function, args, options), values)
         return results[0] if len(results) == 1 else results
 
-    def splice(self, snippet: op_builder.Snippet, actuals: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
+    def splice(self, snippet: op_builder.OpSequence, actuals: Sequence[Any], like: Sequence[Any] = ()) -> list[Any]:
         """Emit a snippet's ops. Its results get the types of `like`."""
         bound = dict(zip(snippet.formals, actuals))
         models = {result: model for result, model in zip(snippet.results, like) if result is not None}

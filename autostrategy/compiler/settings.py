@@ -32,7 +32,7 @@ _CORE = (
 
 _ONE_THREAD = "each kind of traffic has one background thread"
 _INERT = {
-    "gradient_scale_using_allreduce_avg": "each piece's loss is weighted already, so gradients are only summed",
+    "gradient_scale_using_allreduce_avg": "each micro-batch's loss is weighted already, so gradients are only summed",
     "use_cache": "programs are always compiled once for each batch shape",
     "all_ranks": "every rank compiles the whole graph; dry-run --rank shows any rank's part",
     "reinit": "training starts from the weights that the model holds",

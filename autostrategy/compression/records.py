@@ -10,14 +10,14 @@ import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compression.transforms.quantize import Grid, fake_quantise, highest
+from autostrategy.compression.transforms.quantize import Grid, fake_quantize, highest
 
 KEY = "compression"
 
 
 @dataclass(frozen=True)
 class Rounding:
-    """A weight's quantisation over the course of training."""
+    """A weight's quantization over the course of training."""
 
     start_bits: int
     target_bits: int
@@ -51,7 +51,7 @@ class Rounding:
         if grid is None:
             return weight.clone()
         draw = zlib.crc32(f"{seed} {updates} {name}".encode()) if self.stochastic else None
-        rounded, share = fake_quantise(weight, grid, seed=draw), self.unrounded_share(updates)
+        rounded, share = fake_quantize(weight, grid, seed=draw), self.unrounded_share(updates)
         if not share:
             return rounded
         blend = share * tensors.cast(weight, "float32") + (1 - share) * tensors.cast(rounded, "float32")

@@ -18,7 +18,7 @@ _FLOPS_PER_BYTE = 8  # an op without a product costs about what it reads and wri
 
 
 @dataclass(frozen=True)
-class Figures:
+class RankEstimate:
     """For one update on one rank."""
 
     peak_bytes: int
@@ -78,7 +78,7 @@ class Estimator:
         """`plans` has the plan of each micro-batch of one dp rank."""
         self.plans, self.mesh = plans, mesh
         self._graph = graph = plans[0].graph
-        self._homes = graph.homes
+        self._bucket_of = graph.bucket_of
         self.actions = graph.schedule.actions(len(plans), graph.training)
         self._usage: dict[Routine, Usage] = {}
         for plan in dict.fromkeys(plans):
@@ -101,7 +101,7 @@ class Estimator:
     def _walk(self, plan: Plan, routine: Routine, memory: _Memory) -> Usage:
         for value in routine.takes:
             memory.add(value)
-        before, during, whole_grads = memory.bytes, [], _WholeGradients(self._homes, plan)
+        before, during, whole_grads = memory.bytes, [], _WholeGradients(self._bucket_of, plan)
         for step in routine.steps:
             kept = set(step.outputs)
             last = {value: op for op in step.ops for value in (*op.inputs, *op.results)}
@@ -127,18 +127,18 @@ class Estimator:
     def _buckets(self, stage: int) -> list[Bucket]:
         return [bucket for bucket in self._graph.buckets if stage in self._graph.owners(bucket)]
 
-    def figures(self, stage: int, timeline: Timeline | None = None) -> Figures:
+    def figures(self, stage: int, timeline: Timeline | None = None) -> RankEstimate:
         """Those of the ranks at this place in the pipeline. A `timeline` in seconds gives a better bubble."""
         graph, buckets = self._graph, self._buckets(stage)
         kept: Counter[str] = Counter()
         for bucket in buckets:
             for name, nbytes in self._slot_bytes(bucket).items():
                 kept[name if name in ("param", "grad") else "optimizer"] += nbytes
-        kept["param"] += sum(v.value.nbytes for name, v in graph.variables.items() if name not in self._homes)
+        kept["param"] += sum(v.value.nbytes for name, v in graph.variables.items() if name not in self._bucket_of)
         course = list(self._course(stage))
         peak = max(others + usage.peak for _, others, usage, _ in course)
         scratch = max((self._scratch(bucket) for bucket in buckets if bucket.trainable and graph.training), default=0)
-        return Figures(
+        return RankEstimate(
             peak_bytes=kept.total() + max(peak, scratch),
             param_bytes=kept["param"],
             grad_bytes=kept["grad"],
@@ -156,19 +156,19 @@ class Estimator:
         )
 
     def _slot_bytes(self, bucket: Bucket, resident: bool = True) -> dict[str, int]:
-        placement, sizes = self._graph.placement, {}
-        for name, (dtype, sharded) in bucket.slots(placement).items():
-            numel = bucket.numel // (placement.shard_degree if sharded else 1)
-            if resident and (offload := placement.offload(name)):
+        storage, sizes = self._graph.storage, {}
+        for name, (dtype, sharded) in bucket.slots(storage).items():
+            numel = bucket.numel // (storage.shard_degree if sharded else 1)
+            if resident and (offload := storage.offload(name)):
                 numel = 0 if offload.rest_on_host else offload.kept(numel)
             sizes[name] = numel * ITEMSIZE[dtype]
         return sizes
 
     def _scratch(self, bucket: Bucket) -> int:
         """An update holds a scaled copy of a tile of gradients, and the buffers through which slots are staged."""
-        placement = self._graph.placement
-        shard, staging = bucket.numel // placement.shard_degree, placement.staging or Offload()
-        away = [spec.dtype for name, spec in bucket.slots(placement).items() if placement.offload(name)]
+        storage = self._graph.storage
+        shard, staging = bucket.numel // storage.shard_degree, storage.staging or Offload()
+        away = [spec.dtype for name, spec in bucket.slots(storage).items() if storage.offload(name)]
         staged = min(staging.buffers * staging.tile, shard) * sum(ITEMSIZE[dtype] for dtype in away)
         return staged + 4 * min(staging.tile, shard, max(member.end - member.offset for member in bucket.members))
 
@@ -219,17 +219,17 @@ class Estimator:
 class _WholeGradients:
     """Where gradients are sharded, a bucket's whole buffer lives from its first gradient to its reduction."""
 
-    def __init__(self, homes: dict[str, Bucket], plan: Plan) -> None:
-        self._homes, self._placement = homes, plan.graph.placement
+    def __init__(self, bucket_of: dict[str, Bucket], plan: Plan) -> None:
+        self._bucket_of, self._storage = bucket_of, plan.graph.storage
         self._filling: dict[int, int] = {}
         self._in_flight = 0
 
     def during(self, op: Op) -> int:
-        if not self._placement.shard_grads:
+        if not self._storage.shard_grads:
             return 0
         if "into" in op.attrs:
-            bucket = self._homes[op.attrs["into"]]
-            self._filling[bucket.number] = bucket.numel * ITEMSIZE[bucket.slots(self._placement)["grad"].dtype]
+            bucket = self._bucket_of[op.attrs["into"]]
+            self._filling[bucket.number] = bucket.numel * ITEMSIZE[bucket.slots(self._storage)["grad"].dtype]
         nbytes = sum(self._filling.values()) + self._in_flight
         if op.kind == "reduce_scatter_grads":
             handed_over = self._filling.pop(op.attrs["bucket"].number, 0)

@@ -18,7 +18,7 @@ _BY_HOST = ("copy_to_device", "copy_to_host", "checkpoint_to_device", "checkpoin
 _ANY_PRODUCT, _ANY_OTHER = "any product", "any other"
 
 
-class Amounts(NamedTuple):
+class OpCost(NamedTuple):
     """What an op does. As a rate, the seconds for one of each."""
 
     calls: float
@@ -30,7 +30,7 @@ class Amounts(NamedTuple):
         return self.calls * rate[0] + self.flops * rate[1] + self.touched * rate[2] + self.sent * rate[3]
 
 
-def names(op: Op, amounts: Amounts) -> tuple[str, ...]:
+def names(op: Op, amounts: OpCost) -> tuple[str, ...]:
     """What an op's rate is filed under, from the most exact to the most general."""
     kind = f"{op.kind} fused" if op.attrs.get("fused") else op.kind
     sizes = {value.numel for value in (*op.inputs, *op.results) if value.numel > 1}
@@ -40,35 +40,35 @@ def names(op: Op, amounts: Amounts) -> tuple[str, ...]:
 
 
 def _shard_bytes(bucket: Bucket, graph: Graph, slots: Sequence[str] | None = None) -> float:
-    specs = bucket.slots(graph.placement)
+    specs = bucket.slots(graph.storage)
     widths = (ITEMSIZE[specs[slot].dtype] for slot in (specs if slots is None else slots) if slot in specs)
-    return sum(widths) * bucket.numel / graph.placement.shard_degree
+    return sum(widths) * bucket.numel / graph.storage.shard_degree
 
 
-def amounts(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), without: Container[Value] = ()) -> Amounts:
+def amounts(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), without: Container[Value] = ()) -> OpCost:
     """`held` are the rank's buckets, over which some of an update's ops pass. Values `without` count as empty."""
     sent, operands = sent_by(op, graph, mesh), [value for value in op.inputs if value not in without]
     is_scaled = len(operands) < len(op.inputs)
     if op.primitive and op.primitive.view:
-        return Amounts(1, 0, 0, 0 if is_scaled else sent)
+        return OpCost(1, 0, 0, 0 if is_scaled else sent)
     if op.kind == "embedding":
         operands = operands[:1]  # the table is only dipped into
     touched = float(sum(value.nbytes for value in (*operands, *op.results) if value not in without))
     if "into" in op.attrs:
         touched += graph.variables[op.attrs["into"]].value.nbytes
     elif op.kind == "gradient_norms":
-        replicas = mesh.dp // graph.placement.shard_degree
+        replicas = mesh.dp // graph.storage.shard_degree
         touched = sum(_shard_bytes(bucket, graph, ["grad"]) for bucket in held if bucket.trainable) / replicas
     elif op.kind in ("update", "lamb_trust", "optimizer_step"):
         buckets = [op.attrs["bucket"]] if "bucket" in op.attrs else held
         touched = 2 * sum(_shard_bytes(bucket, graph) for bucket in buckets if bucket.trainable)
     elif op.kind in _BY_FILE + _BY_HOST:
         touched = 0
-    return Amounts(1, 0 if is_scaled else flops(op), touched, 0 if is_scaled else sent)
+    return OpCost(1, 0 if is_scaled else flops(op), touched, 0 if is_scaled else sent)
 
 
 @dataclass(frozen=True)
-class Prices:
+class CostModel:
     """`rates` are measured ones by `names`. Ops without one go by the cluster's figures."""
 
     cluster: Cluster
@@ -88,7 +88,7 @@ class Prices:
         """Whether data moves while the device computes. On a CPU, the same cores do both."""
         return self.cluster.device != "cpu"
 
-    def under(self, graph: Graph) -> "Prices":
+    def under(self, graph: Graph) -> "CostModel":
         """Fusion keeps freed memory, which makes all ops faster."""
         is_tuned = any(op.kind == "reuse_memory" for op in graph.ops)
         first, second = (self.fused_rates, self.rates) if is_tuned else (self.rates, self.fused_rates)
@@ -112,7 +112,7 @@ class Prices:
             bandwidth = min(bandwidth * len(ranks) // hosts, max(cluster.within_host.bandwidth, bandwidth))
         return link.latency * ceil(log2(len(ranks))) + nbytes / (bandwidth * cluster.efficiency)
 
-    def seconds(self, op: Op, done: Amounts, ranks: Sequence[int] = (0,)) -> float:
+    def seconds(self, op: Op, done: OpCost, ranks: Sequence[int] = (0,)) -> float:
         """`ranks` are those with which it communicates."""
         rate = next((self.rates[name] for name in names(op, done) if name in self.rates), None)
         if rate is not None and self.link(ranks) is self.cluster.within_host:
@@ -139,9 +139,9 @@ class Prices:
             moved = _shard_bytes(op.attrs["bucket"], graph, ["param"]) if "bucket" in op.attrs else op.result.nbytes
             return self.offloading(moved, op.kind in _BY_FILE)
         seconds = 0.0
-        for way in (*_BY_FILE, *_BY_HOST) if graph.placement.staging else ():
+        for way in (*_BY_FILE, *_BY_HOST) if graph.storage.staging else ():
             for slot in op.attrs.get(way, ()):
-                buckets, offload = [op.attrs["bucket"]] if "bucket" in op.attrs else held, graph.placement.offload(slot)
+                buckets, offload = [op.attrs["bucket"]] if "bucket" in op.attrs else held, graph.storage.offload(slot)
                 moved = sum(_shard_bytes(bucket, graph, [slot]) for bucket in buckets)
                 seconds += self.offloading(moved * (offload.share if offload else 1), way in _BY_FILE)
         return seconds

@@ -19,15 +19,17 @@ class Preview:
         self.mesh, given = compiler.mesh, Request(mode, tuple(specs)).samples
         shares = even(given, self.mesh.dp) if compiler.strategy.split_data else [given] * self.mesh.dp
         self.samples = sum(shares)
-        request, self.pieces = compiler.request(mode, specs, shares, outputs=mode == "predict")
+        request, self.micro_batches = compiler.request(mode, specs, shares, outputs=mode == "predict")
         with modes.eager():
             largest = compiler.plan(request, history)
-            sizes = {piece.size for row in self.pieces for piece in row} - {request.samples}
+            sizes = {micro_batch.size for row in self.micro_batches for micro_batch in row} - {request.samples}
             self._plans = {size: compiler.plan(request.sized(size)) for size in sizes} | {request.samples: largest}
         self._estimator = cache(lambda sizes: Estimator([self._plans[size] for size in sizes], self.mesh))
 
     def estimator(self, rank: int) -> Estimator:
-        return self._estimator(tuple(piece.size for piece in self.pieces[self.mesh.coordinates(rank).dp]))
+        return self._estimator(
+            tuple(micro_batch.size for micro_batch in self.micro_batches[self.mesh.coordinates(rank).dp])
+        )
 
     def plan(self, rank: int) -> Plan:
-        return self._plans[self.pieces[self.mesh.coordinates(rank).dp][0].size]
+        return self._plans[self.micro_batches[self.mesh.coordinates(rank).dp][0].size]

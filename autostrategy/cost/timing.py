@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autostrategy.compiler.plan import Routine
 from autostrategy.cost.estimator import Estimator
-from autostrategy.cost.model import Prices, amounts
+from autostrategy.cost.model import CostModel, amounts
 from autostrategy.graph import Graph, Mesh, Op, Value
 from autostrategy.graph.mesh import Coordinates
 from autostrategy.schedule import Action, Timeline, simulate
@@ -23,19 +23,19 @@ class Times(NamedTuple):
 class Meter:
     """Prices the ops of one pipeline stage."""
 
-    def __init__(self, prices: Prices, graph: Graph, mesh: Mesh, stage: int = 0) -> None:
-        self._prices, self._graph, self._mesh = prices.under(graph), graph, mesh
+    def __init__(self, cost_model: CostModel, graph: Graph, mesh: Mesh, stage: int = 0) -> None:
+        self._cost_model, self._graph, self._mesh = cost_model.under(graph), graph, mesh
         self._held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
         rank = mesh.rank(Coordinates(0, stage, 0))
-        self._ranks = cache(lambda axis: mesh.line(rank, axis, graph.placement.shard_degree))
+        self._ranks = cache(lambda axis: mesh.line(rank, axis, graph.storage.shard_degree))
 
     def __call__(self, op: Op, without: frozenset[Value] = frozenset()) -> tuple[float, float]:
         """The seconds in which an op computes, and in which it moves data."""
         done = amounts(op, self._graph, self._mesh, self._held, without)
-        moving = self._prices.transfers(op, self._graph, self._held)
+        moving = self._cost_model.transfers(op, self._graph, self._held)
         if done.sent or (without and op.primitive and op.primitive.sent):
-            return 0.0, moving + self._prices.seconds(op, done, self._ranks(op.attrs.get("axis", "mp")))
-        return self._prices.seconds(op, done), moving
+            return 0.0, moving + self._cost_model.seconds(op, done, self._ranks(op.attrs.get("axis", "mp")))
+        return self._cost_model.seconds(op, done), moving
 
 
 class _Run(NamedTuple):
@@ -45,13 +45,13 @@ class _Run(NamedTuple):
 
 
 class Timing:
-    def __init__(self, estimator: Estimator, prices: Prices) -> None:
-        self._estimator, self._prices, self._mesh = estimator, prices, estimator.mesh
+    def __init__(self, estimator: Estimator, cost_model: CostModel) -> None:
+        self._estimator, self._cost_model, self._mesh = estimator, cost_model, estimator.mesh
         self._graph = graph = estimator.plans[0].graph
-        self._meters = [Meter(prices, graph, self._mesh, stage) for stage in range(self._mesh.pp)]
+        self._meters = [Meter(cost_model, graph, self._mesh, stage) for stage in range(self._mesh.pp)]
         self._run, self._transfer = cache(self._run_once), cache(self._transfer_once)
         # A CPU sends with the cores that it computes with, so a send in the background holds it up all the same.
-        blocking = not (graph.schedule.overlap and prices.overlaps)
+        blocking = not (graph.schedule.overlap and cost_model.overlaps)
         self.timeline: Timeline = simulate(estimator.actions, self._duration, blocking)
         parts = [self._stage(stage) for stage in range(self._mesh.pp)]
         # All ranks meet for the gradient norm.
@@ -70,7 +70,7 @@ class Timing:
 
     def _transfer_once(self, routine: Routine, stage: int, peer: int) -> float:
         ends = [self._mesh.rank(Coordinates(0, each, 0)) for each in (stage, peer)]
-        return self._prices.sending(sum(value.nbytes for value in routine.gives), ends) if routine.gives else 0.0
+        return self._cost_model.sending(sum(value.nbytes for value in routine.gives), ends) if routine.gives else 0.0
 
     def _run_once(self, routine: Routine, stage: int, is_last: bool) -> _Run:
         now = background = compute = 0.0
@@ -80,7 +80,7 @@ class Timing:
                 continue
             computing, moving = self._meters[stage](op)
             compute += computing
-            if self._prices.overlaps and _is_background(op):
+            if self._cost_model.overlaps and _is_background(op):
                 if op.attrs.get("once") is False:  # only one whole gradient is under way at a time
                     now = max(now, background)
                 start = max(now, background, *(arrivals.get(value, 0.0) for value in op.inputs))

@@ -14,7 +14,7 @@ from autostrategy.engine.session import Session
 from autostrategy.strategy import Strategy
 
 
-class Entrance(Saving, Offloading):
+class EngineBase(Saving, Offloading):
     def __init__(self, session: Session) -> None:
         self._session = session
 

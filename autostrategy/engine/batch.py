@@ -10,7 +10,7 @@ import paddle
 
 from autostrategy.backend import tensors
 from autostrategy.backend.capture.model import Spec
-from autostrategy.compiler.micro_batches import Piece
+from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.errors import ModelError
 from autostrategy.graph.dtypes import ITEMSIZE
 from autostrategy.utils import limits
@@ -59,7 +59,7 @@ class Batch:
 
     @classmethod
     def named(cls, inputs: dict[str, np.ndarray], labels: dict[str, np.ndarray], shared: Sequence[str] = ()) -> "Batch":
-        """Arrays that are `shared`, scalars, and arrays of one row in a longer batch, go whole to every piece."""
+        """Arrays that are `shared`, scalars, and arrays of one row in a longer batch, go whole to every micro-batch."""
         arrays = inputs | labels
         lengths = {name: len(array) for name, array in arrays.items() if array.ndim and name not in shared}
         if not lengths or 0 in lengths.values():
@@ -97,10 +97,10 @@ class Batch:
                 "or a first dimension of 1 if all samples share it"
             )
 
-    def rows(self, first: int, piece: Piece) -> list[np.ndarray]:
-        """The arrays of a piece of the share that begins at row `first`. A stand-in repeats the first rows."""
-        start = first + piece.start if piece.real else 0
-        if piece.real:
-            return [a[start : start + piece.size] if s.has_rows else a for a, s in zip(self.arrays, self.specs)]
-        chosen = np.arange(piece.size) % self.samples
+    def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
+        """The arrays of a micro-batch of the share that begins at row `first`. A stand-in repeats the first rows."""
+        start = first + micro_batch.start if micro_batch.real else 0
+        if micro_batch.real:
+            return [a[start : start + micro_batch.size] if s.has_rows else a for a, s in zip(self.arrays, self.specs)]
+        chosen = np.arange(micro_batch.size) % self.samples
         return [array[chosen] if spec.has_rows else array for array, spec in zip(self.arrays, self.specs)]

@@ -139,7 +139,7 @@ def load(session: Session, checkpoint: Checkpoint, strict: bool = True, load_opt
         source = Restored(checkpoint, model, optimizer if goes_on else None, counters, _rest(session, loaded))
         if optimizer and goes_on:
             _restore_rate(session, optimizer, saved)
-        for name in optimizer.rules if optimizer and optimizer.is_opaque else ():
+        for name in optimizer.hyperparams if optimizer and optimizer.is_opaque else ():
             slots = [slot for slot in checkpoint.slots(name) if goes_on and name in loaded and slot.startswith(OPAQUE)]
             states = {slot.removeprefix(OPAQUE): tensors.from_numpy(checkpoint.read(name, slot)) for slot in slots}
             assert optimizer is not None
@@ -194,7 +194,7 @@ def _counters(checkpoint: Checkpoint) -> Counters:
 
 def _rest(session: Session, loaded: set[str]) -> Source:
     """Where the other weights come from. The old state is let go unless it alone has some, to save its memory."""
-    if session.placed is not None and loaded.issuperset(session.placed.homes):
+    if session.placed is not None and loaded.issuperset(session.placed.bucket_of):
         return ModelSource(session.model, None, session.axes.world, 0)
     session.catch_up()
     return session.source

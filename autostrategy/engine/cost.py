@@ -19,9 +19,9 @@ class Cost(tuple[float, int]):
 
     @classmethod
     def of(cls, run: DryRun) -> "Cost":
-        assert run.prices is not None and run.seconds is not None
+        assert run.cost_model is not None and run.seconds is not None
         ranks = run.ranks()
         cost = cls((1000 * run.seconds, max(rank["peak_bytes"] for rank in ranks)))
         cost.time_ms, cost.peak_bytes = cost
-        cost.ranks, cost.is_estimate = ranks, run.prices.is_estimate
+        cost.ranks, cost.is_estimate = ranks, run.cost_model.is_estimate
         return cost

@@ -10,7 +10,7 @@ from typing import Any
 
 from autostrategy.backend import modes
 from autostrategy.compiler.compiler import Compiler
-from autostrategy.cost.estimator import Figures
+from autostrategy.cost.estimator import RankEstimate
 from autostrategy.cost.preview import Preview
 from autostrategy.cost.timing import Times, Timing
 from autostrategy.engine import listing
@@ -20,7 +20,7 @@ from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.graph.printer import Printer
-from autostrategy.planner.machine import prices_for
+from autostrategy.planner.machine import cost_model_for
 from autostrategy.schedule import Timeline
 from autostrategy.utils import limits
 from autostrategy.utils.terminal import show_name
@@ -49,22 +49,24 @@ class DryRun(Preview):
         self._notes: dict[str, None] = {}
         strategy = session.strategy
         is_asked = timed or strategy.auto_mode == "full" or strategy.planner.cluster is not None
-        self.prices = prices_for(strategy, world_size, device) if is_asked or device not in (None, "cpu") else None
-        self.device = self.prices.cluster.device if self.prices else device or modes.device()
-        self._timing = cache(lambda estimator: Timing(estimator, self.prices) if self.prices else None)
+        self.cost_model = (
+            cost_model_for(strategy, world_size, device) if is_asked or device not in (None, "cpu") else None
+        )
+        self.device = self.cost_model.cluster.device if self.cost_model else device or modes.device()
+        self._timing = cache(lambda estimator: Timing(estimator, self.cost_model) if self.cost_model else None)
         note, traces = self._notes.setdefault, None
         if strategy.tuning.enable:
             note(f"{strategy.where('tuning.enable')}: timing at the first update may choose another strategy than this")
-        if self.prices and strategy.auto_mode == "full" and session.optimizer and mode in (None, "train"):
-            search = choose.search(session, batch, world_size, self.prices)
+        if self.cost_model and strategy.auto_mode == "full" and session.optimizer and mode in (None, "train"):
+            search = choose.search(session, batch, world_size, self.cost_model)
             best = search.run()[0]
-            self._notes.update(dict.fromkeys([*search.notes, choose.announcement(best, self.prices)]))
+            self._notes.update(dict.fromkeys([*search.notes, choose.announcement(best, self.cost_model)]))
             strategy, traces = best.strategy, search.problem.traces
         model, optimizer, passes = session.model, session.optimizer, session.passes
         compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)
         self.history: list[tuple[str, Graph]] = []
         super().__init__(compiler, mode or ("train" if session.optimizer else "eval"), batch.specs, self.history)
-        if len(self.pieces) * len(self.pieces[0]) > 1:
+        if len(self.micro_batches) * len(self.micro_batches[0]) > 1:
             batch.check_rows()
 
     @property
@@ -83,7 +85,7 @@ class DryRun(Preview):
         """Of one update. The first dp rank has the most samples."""
         return timing.seconds if (timing := self.timing(0)) else None
 
-    def figures(self) -> dict[int, Figures]:
+    def figures(self) -> dict[int, RankEstimate]:
         if self.rank is not None:
             ranks: Any = [self.rank]
         else:
@@ -120,11 +122,12 @@ class DryRun(Preview):
             "mesh": asdict(self.mesh),
             "device": self.device,
             "batch_size": self.samples,
-            "micro_batches": len(self.pieces[0]),
+            "micro_batches": len(self.micro_batches[0]),
             "passes": [{"name": name, "change": change} for name, change in self.changes().items()],
             "notes": self.notes,
             "seconds": self.seconds,
-            "cluster": self.prices and {"name": self.prices.cluster.name, "estimate": self.prices.is_estimate},
+            "cluster": self.cost_model
+            and {"name": self.cost_model.cluster.name, "estimate": self.cost_model.is_estimate},
             "ranks": self.ranks(),
         }
 
@@ -152,7 +155,7 @@ def _summary(before: Graph, after: Graph) -> str:
         parts += [f"{sign}{count} {kind}" for kind, count in counts.most_common(4)]
         if others := sum(count for _, count in counts.most_common()[4:]):
             parts.append(f"{sign}{others} others")
-    was, now = vars(before.placement), vars(after.placement)
+    was, now = vars(before.storage), vars(after.storage)
     parts += [name if now[name] is True else f"{name}={now[name]}" for name in now if now[name] != was[name]]
     if after.buckets is not before.buckets:
         parts.append(f"buckets={len(after.buckets)}")

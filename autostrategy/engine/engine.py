@@ -19,7 +19,7 @@ from autostrategy.engine.fit import evaluation
 from autostrategy.engine.fit.evaluation import History, Logs
 from autostrategy.engine.fit.loop import Fit, Saves
 from autostrategy.engine.fit.progress import Progress
-from autostrategy.engine.fit.resume_state import Position
+from autostrategy.engine.fit.resume_state import ResumeState
 from autostrategy.engine.programs import Programs
 from autostrategy.engine.saving import as_path
 from autostrategy.engine.session import Session
@@ -131,7 +131,10 @@ class Engine(Programs, Host):
         # A command that runs the script to get at its model leaves the script's checkpoints alone.
         folder = None if save_dir is None or Session.watcher else as_path(save_dir, "save_dir")
         earlier = self._fitted.setdefault(folder.resolve(), []) if folder else []
-        saves, start = Saves(folder, save_freq, save_steps, keep), Position(batch_size=batch_size, earlier=[*earlier])
+        saves, start = (
+            Saves(folder, save_freq, save_steps, keep),
+            ResumeState(batch_size=batch_size, earlier=[*earlier]),
+        )
         if isinstance(self._session.model, LayerModel):
             self._session.model.start_training()
         run = partial(self._run, "train")

@@ -1,4 +1,4 @@
-"""Writing the inference model, which is shrunk if the strategy quantises or prunes."""
+"""Writing the inference model, which is shrunk if the strategy quantizes or prunes."""
 
 from collections.abc import Mapping
 from dataclasses import replace

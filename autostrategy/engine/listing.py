@@ -26,8 +26,8 @@ def text(run: "DryRun", diff: bool, pir: bool) -> str:
 
 
 def _overview(run: "DryRun") -> Iterator[str]:
-    own = run.pieces[run.mesh.coordinates(run.rank or 0).dp]
-    sizes = " or ".join(map(str, sorted({piece.size for piece in own}, reverse=True)))
+    own = run.micro_batches[run.mesh.coordinates(run.rank or 0).dp]
+    sizes = " or ".join(map(str, sorted({micro_batch.size for micro_batch in own}, reverse=True)))
     yield f"# mesh {run.mesh} on {run.device}: this rank takes {len(own)} x {sizes} of {run.samples} samples"
     changes = [(show_name(name), printable(change)) for name, change in run.changes().items()]
     width = max((len(name) for name, _ in changes), default=0)
@@ -87,7 +87,7 @@ def _table(run: "DryRun") -> Iterator[str]:
     shown = None if any(map(run.offloaded, run.figures())) else -1
     yield "# estimates for one update"
     yield from ("".join(f"{cell:>12}" for cell in row[:shown])[8:] for row in rows)
-    if run.prices and (timing := run.timing(0)):
+    if run.cost_model and (timing := run.timing(0)):
         busiest = min(timing.stages, key=lambda times: times.idle)
         parts = ", ".join(f"{part} {show_seconds(value)}" for part, value in busiest._asdict().items())
-        yield f"# {show_seconds(timing.seconds)} an update ({parts}): {run.prices.label}"
+        yield f"# {show_seconds(timing.seconds)} an update ({parts}): {run.cost_model.label}"

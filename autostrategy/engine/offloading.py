@@ -1,4 +1,4 @@
-"""Parking state between phases of work, and the profiler, for both entrances."""
+"""Offloading state between phases of work, and the profiler, for both entrances."""
 
 import difflib
 import os
@@ -10,7 +10,7 @@ from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph.storage import Offload
 from autostrategy.runtime.profiler.events import Profiler
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 
 _KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 
@@ -54,10 +54,12 @@ class Offloading:
             session.note(f"offload_states leaves the state of this {session.optimizer.name}, which keeps it itself")
         with modes.eager():
             offload = Offload(folder, "offload_states(nvme_path=...)", pinned=pin_memory)
-            session.placed.park(lambda held, slot: not kinds.isdisjoint(_kinds_of(held, slot)), offload)
+            session.placed.offload(
+                lambda bucket_state, slot: not kinds.isdisjoint(_kinds_of(bucket_state, slot)), offload
+            )
 
     def reload_states(self) -> None:
-        """Bring back all that `offload_states` parked. Without this call, a batch brings back what it needs."""
+        """Bring back all that `offload_states` moved. Without this call, a batch brings back what it needs."""
         if self._session.placed is not None:
             with modes.eager():
                 self._session.placed.reload()
@@ -73,9 +75,9 @@ def _kinds(include: str | Iterable[str] | None) -> set[str]:
     return set(given)
 
 
-def _kinds_of(held: Held, slot: str) -> set[str]:
+def _kinds_of(bucket_state: BucketState, slot: str) -> set[str]:
     """Without master weights, one copy is both the weights that forward reads and those that are updated."""
     if slot == "grad":
         return {"lp_grads", "contiguous_grad_buffer"}
-    kinds = {kind for kind, name in (("lp_params", "param"), ("hp_params", held.exact)) if name == slot}
+    kinds = {kind for kind, name in (("lp_params", "param"), ("hp_params", bucket_state.exact)) if name == slot}
     return kinds or {"optim_states"}

@@ -13,7 +13,7 @@ from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph
-from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.strategy import Strategy
 
 _PER_HOST = ("nvme_path", "trace_path", "planner.cluster")
@@ -44,7 +44,7 @@ def same_setup(group: Group, strategy: Strategy, model: Model, optimizer: Optimi
         raise StrategyError(f"the ranks have different strategies: {found}; give every rank the same one")
     facts: dict[str, Any] = {name: f"{w.dtype}{list(w.shape)}" for name, w in model.weights.items()}
     if optimizer is not None:
-        facts |= {f"the update of {name}": rule for name, rule in optimizer.rules.items()}
+        facts |= {f"the update of {name}": hyper for name, hyper in optimizer.hyperparams.items()}
         facts["the learning rate"] = optimizer.learning_rate()
     if found := _difference(group, facts, "models"):
         raise ModelError(f"the ranks have different models: {found}; build the same one on every rank")
@@ -60,7 +60,7 @@ def _checksum(array: np.ndarray) -> str:
     return xxhash.xxh3_64_hexdigest(np.ravel(array).view(np.uint8).data)
 
 
-def same_batch(axes: Axes, batch: Batch, is_global: bool) -> None:
+def same_batch(axes: MeshGroups, batch: Batch, is_global: bool) -> None:
     """A global batch must be the same on all ranks, and a dp rank's share on all that hold its part of the model."""
     if axes.world.size == (1 if is_global else axes.mesh.dp):
         return

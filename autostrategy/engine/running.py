@@ -7,7 +7,7 @@ import numpy as np
 
 from autostrategy.backend import modes
 from autostrategy.backend.capture.model import Spec
-from autostrategy.engine.base import Entrance
+from autostrategy.engine.base import EngineBase
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.fit.evaluation import Logs
 from autostrategy.engine.fit.metrics import Metrics
@@ -22,7 +22,7 @@ def default_names(specs: Sequence[Spec]) -> list[str]:
     return [f"input{index}" if index < inputs else f"label{index - inputs}" for index in range(len(specs))]
 
 
-class Running(Entrance):
+class Running(EngineBase):
     def __init__(self, session: Session, metrics: Any) -> None:
         super().__init__(session)
         self._metrics = Metrics(metrics)

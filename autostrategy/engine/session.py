@@ -15,7 +15,7 @@ from autostrategy.backend.lower import executor
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.comm import Group, World, launched, world
 from autostrategy.compiler.compiler import Compiler
-from autostrategy.compiler.micro_batches import Piece, even
+from autostrategy.compiler.micro_batches import MicroBatch, even
 from autostrategy.compiler.pass_manager import Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import mesh_for
@@ -24,7 +24,7 @@ from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Interpreter
-from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.profiler.trace import Trace
@@ -98,9 +98,9 @@ class Session:
                 vars(self).pop(name, None)
 
     @cached_property
-    def axes(self) -> Axes:
+    def axes(self) -> MeshGroups:
         """Joins the job. The axes of the mesh itself; those of the state also know the shard groups."""
-        return Axes(self.job, mesh_for(self.strategy, self.join().size))
+        return MeshGroups(self.job, mesh_for(self.strategy, self.join().size))
 
     @cached_property
     def _trace(self) -> Trace | None:
@@ -127,7 +127,7 @@ class Session:
     def restore(self, source: Source) -> None:
         """Go on from other state."""
         if self.placed and self.placed.half_updated:
-            self.placed.depot.close()  # the disk may have no room for both
+            self.placed.offload_store.close()  # the disk may have no room for both
         if self.optimizer:
             self.optimizer.was_loaded()  # what it was given is superseded
         self.compiler.follow_optimizer()
@@ -141,7 +141,7 @@ class Session:
         assert layout is not None
         if not isinstance(source, State) or source.layout is not layout:
             self.catch_up()
-            axes = Axes(self.axes.world, self.axes.mesh, layout.placement.shard_degree)
+            axes = MeshGroups(self.axes.world, self.axes.mesh, layout.storage.shard_degree)
             rank_checks.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
         return source
@@ -151,21 +151,21 @@ class Session:
             return even(batch.samples, self.axes.mesh.dp)
         return self.axes.group("dp").exchange(batch.samples, "the sizes of the ranks' shares")
 
-    def prepare(self, mode: str, batch: Batch, outputs: bool = False) -> tuple[list[list[Piece]], list[Plan]]:
-        """Every dp rank's pieces, and a plan for each of this rank's."""
+    def prepare(self, mode: str, batch: Batch, outputs: bool = False) -> tuple[list[list[MicroBatch]], list[Plan]]:
+        """Every dp rank's micro-batches, and a plan for each of this rank's."""
         shares = self._shares(batch)
         self.samples = sum(shares)
-        request, pieces = self.compiler.request(mode, batch.specs, shares, outputs)
-        if request.is_piece:
+        request, micro_batches = self.compiler.request(mode, batch.specs, shares, outputs)
+        if request.is_micro_batch:
             batch.check_rows()
-        # Every rank compiles the largest piece first, so that all place the weights alike.
+        # Every rank compiles the largest micro-batch first, so that all place the weights alike.
         self.plan = self.compiler.plan(request)
-        own = pieces[self.axes.at.dp]
-        if not request.is_piece:
-            return pieces, [self.plan]
-        sizes = sorted({piece.size for piece in own} - {request.samples})
+        own = micro_batches[self.axes.at.dp]
+        if not request.is_micro_batch:
+            return micro_batches, [self.plan]
+        sizes = sorted({micro_batch.size for micro_batch in own} - {request.samples})
         plans = {request.samples: self.plan} | {size: self.compiler.plan(request.sized(size)) for size in sizes}
-        return pieces, [plans[piece.size] for piece in own]
+        return micro_batches, [plans[micro_batch.size] for micro_batch in own]
 
     def run(self, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
         """One batch, with an update in "train" mode. Returns the graph's outputs for the whole batch."""
@@ -180,18 +180,18 @@ class Session:
                     self._note_what_is_left_behind()
             rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
-            pieces, plans = self.prepare(mode, batch, outputs)
+            micro_batches, plans = self.prepare(mode, batch, outputs)
             trace, state = self._trace, self.state()
             state.reload(None if mode == "train" else "param")
             state.round_masters()
             self._take_loaded_moments(state)
             self.compiler.before_batch(state)
             update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
-            before = pieces[: self.axes.at.dp] if self.strategy.split_data else []
-            first = sum(piece.size for row in before for piece in row if piece.real)
-            rows = partial(batch.rows, first) if len(pieces) * len(plans) > 1 else lambda _: list(batch.arrays)
-            with state.depot.deferring(), self.profiler.traced(mode, updates=state.counters.updates):
-                results = Interpreter(state, update, pieces, plans, rows).run()
+            before = micro_batches[: self.axes.at.dp] if self.strategy.split_data else []
+            first = sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real)
+            rows = partial(batch.rows, first) if len(micro_batches) * len(plans) > 1 else lambda _: list(batch.arrays)
+            with state.offload_store.deferring(), self.profiler.traced(mode, updates=state.counters.updates):
+                results = Interpreter(state, update, micro_batches, plans, rows).run()
             state.check_swaps(_HALF_UPDATED if update else "the batch has no result")
             if update is not None:
                 update.finish()
@@ -219,8 +219,8 @@ class Session:
     def _note_what_is_left_behind(self) -> None:
         if self.optimizer is None:
             return
-        rules = self.optimizer.rules
-        is_fresh = self.source.counters.updates == 0 and any(rule.moments for rule in rules.values())
+        hyperparams = self.optimizer.hyperparams
+        is_fresh = self.source.counters.updates == 0 and any(hyper.moments for hyper in hyperparams.values())
         if is_fresh and self.optimizer.user in _used_optimizers:
             self.note(
                 f"this {self.optimizer.name} has its moments in an earlier engine, and starts here without them; "

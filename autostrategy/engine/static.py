@@ -10,7 +10,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine.base import Entrance
+from autostrategy.engine.base import EngineBase
 from autostrategy.engine.batch import Batch, as_array
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
@@ -29,7 +29,7 @@ def parallelize(loss: Any, optimizer: Any, strategy: Any = None, *, passes: Sequ
     return Trainer(ProgramModel(loss), optimizer, strategy, passes)
 
 
-class Trainer(Entrance):
+class Trainer(EngineBase):
     def __init__(self, model: ProgramModel, optimizer: Any, strategy: Any, passes: Sequence[Pass]) -> None:
         super().__init__(Session(model, optimizer, strategy, passes))
         self._model = model

@@ -1,8 +1,8 @@
 """The small immutable graph that passes rewrite. Nothing here imports Paddle."""
 
 from autostrategy.graph.ir import Arg, Const, Feed, Graph, Meta, Op, Output, Primitive, Value, Variable
-from autostrategy.graph.mesh import Mesh, Split
-from autostrategy.graph.storage import Bucket, LossScaling, Member, Placement
+from autostrategy.graph.mesh import Mesh, Shard
+from autostrategy.graph.storage import Bucket, LossScaling, Member, StorageConfig
 
 __all__ = [
     "Arg",
@@ -16,9 +16,9 @@ __all__ = [
     "Meta",
     "Op",
     "Output",
-    "Placement",
     "Primitive",
-    "Split",
+    "Shard",
+    "StorageConfig",
     "Value",
     "Variable",
 ]

@@ -8,7 +8,7 @@ from autostrategy.graph.ir import DETACH, Graph, Op, Value
 from autostrategy.graph.mesh import Mesh
 
 
-def needed(ops: Sequence[Op], roots: Iterable[Value], effects: bool = True) -> list[Op]:
+def live_ops(ops: Sequence[Op], roots: Iterable[Value], effects: bool = True) -> list[Op]:
     """The ops that `roots` depend on, in order; with `effects`, those that change state too."""
     live, kept = set(roots), []
     for op in reversed(ops):
@@ -18,10 +18,10 @@ def needed(ops: Sequence[Op], roots: Iterable[Value], effects: bool = True) -> l
     return kept[::-1]
 
 
-def pruned(graph: Graph) -> Graph:
+def dce(graph: Graph) -> Graph:
     """The graph without the ops and feeds that nothing needs."""
     roots = [output.value for output in graph.outputs.values()]
-    ops = needed(graph.ops, roots)
+    ops = live_ops(graph.ops, roots)
     read = {value for op in ops for value in op.inputs}.union(roots)
     feeds = {value: feed for value, feed in graph.feeds.items() if value in read}
     if len(ops) == len(graph.ops) and len(feeds) == len(graph.feeds):
@@ -65,7 +65,7 @@ def differentiable(ops: Sequence[Op], sources: Iterable[Value], loss: Value) -> 
     return on_path
 
 
-def learnt(graph: Graph) -> set[Value]:
+def requires_grad(graph: Graph) -> set[Value]:
     """The values of a forward graph that will get a gradient."""
     trained = [variable.value for variable in graph.variables.values() if variable.trainable]
     return differentiable(graph.ops, trained, graph.outputs["loss"].value) if graph.training else set()
@@ -90,7 +90,7 @@ def successors(graph: Graph, ops: Iterable[Op]) -> dict[Op, Op]:
 
 def gather_traffic(op: Op, graph: Graph, mesh: Mesh) -> float:
     """The bytes that a rank sends to make the weights of the op's bucket whole."""
-    bucket, degree = op.attrs["bucket"], graph.placement.shard_degree
+    bucket, degree = op.attrs["bucket"], graph.storage.shard_degree
     return bucket.numel * ITEMSIZE[bucket.dtype] * (degree - 1) / degree
 
 

@@ -9,7 +9,7 @@ SHARD = "shard"  # the key of the mark, on a variable or on an ANNOTATION op
 MESH = "mesh"  # the key of the mark that lists the ranks of an op or a variable, as in "2,3"
 
 # Bears the mark for its operand. It counts as an effect so that it lasts until tensor parallelism reads it.
-ANNOTATION = Primitive("annotation", lambda moment, op, x: (), effect=True)
+ANNOTATION = Primitive("annotation", lambda ctx, op, x: (), effect=True)
 
 
 class ShardSpec(NamedTuple):

@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from autostrategy.graph.dtypes import ITEMSIZE, is_float
-from autostrategy.graph.mesh import Split
-from autostrategy.graph.storage import Bucket, Placement
+from autostrategy.graph.mesh import Shard
+from autostrategy.graph.storage import Bucket, StorageConfig
 from autostrategy.schedule import Schedule
 
 ROLES = ("forward", "backward", "weight", "update")  # backward: input gradients; weight: weight gradients
@@ -26,7 +26,7 @@ class Value:
 
     shape: tuple[int, ...]
     dtype: str
-    split: Split | None = None
+    split: Shard | None = None
 
     @property
     def numel(self) -> int:
@@ -182,8 +182,8 @@ class Variable:
 class Feed(NamedTuple):
     """A value that the runtime supplies to each micro-batch, on every stage.
 
-    batch: array `number` of the batch. share: this piece's share of the samples. total: output `number` of the
-    prelude, summed over the pieces. seed: an int32 for random op `number`, which differs along `axis` too.
+    batch: array `number` of the batch. share: this micro-batch's share of the samples. total: output `number` of the
+    prelude, summed over the micro-batches. seed: an int32 for random op `number`, which differs along `axis` too.
     loss_scale: where backward starts. update: the count of updates so far. rank: this rank's index on `axis`.
     """
 
@@ -193,10 +193,10 @@ class Feed(NamedTuple):
 
 
 class Output(NamedTuple):
-    """A result, and how the pieces' results make the whole batch's.
+    """A result, and how the micro-batches' results make the whole batch's.
 
     rows: joined along `axis`, or stacked if that is -1. sum: added. mean: added too, as each is weighted by
-    its share already. first: the same in every piece.
+    its share already. first: the same in every micro-batch.
     """
 
     value: Value
@@ -211,9 +211,9 @@ class Graph:
     feeds: Mapping[Value, Feed]
     outputs: Mapping[str, Output]  # "loss", "output0", ..., and "fetch:NAME"
     training: bool = False
-    mixes_samples: bool = False  # so a batch in pieces gives another result than a whole one
+    mixes_samples: bool = False  # so a batch in micro-batches gives another result than a whole one
     prelude: "Graph | None" = None  # sums over the labels that the loss needs from the whole batch
-    placement: Placement = field(default_factory=Placement)
+    storage: StorageConfig = field(default_factory=StorageConfig)
     buckets: tuple[Bucket, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
 
@@ -223,7 +223,7 @@ class Graph:
         return {variable.value: name for name, variable in self.variables.items()}
 
     @cached_property
-    def homes(self) -> dict[str, Bucket]:
+    def bucket_of(self) -> dict[str, Bucket]:
         """The bucket of each weight that is in one."""
         return {member.name: bucket for bucket in self.buckets for member in bucket.members}
 
@@ -251,17 +251,17 @@ class Graph:
     def replace(self, **changes: Any) -> "Graph":
         return replace(self, **changes)
 
-    def placed(self, **changes: Any) -> "Graph":
-        """This graph with other fields in its placement."""
-        return replace(self, placement=replace(self.placement, **changes))
+    def with_storage(self, **changes: Any) -> "Graph":
+        """This graph with other fields in its storage."""
+        return replace(self, storage=replace(self.storage, **changes))
 
 
-def _store(moment: Any, op: Op, buffer: Any, value: Any) -> None:
-    if moment.piece.real:
+def _store(ctx: Any, op: Op, buffer: Any, value: Any) -> None:
+    if ctx.micro_batch.real:
         buffer.copy_(value.reshape(buffer.shape), True)
 
 
-DETACH = Primitive("detach", lambda moment, op, x: x, vjp=lambda *_: [None], view=True)
+DETACH = Primitive("detach", lambda ctx, op, x: x, vjp=lambda *_: [None], view=True)
 # Forward reads a buffer that it also writes through a copy, so that recomputing it sees the same value.
-LOAD = Primitive("load", lambda moment, op, buffer: buffer.clone(), effect=True)
+LOAD = Primitive("load", lambda ctx, op, buffer: buffer.clone(), effect=True)
 STORE = Primitive("store", _store, effect=True)

@@ -52,7 +52,7 @@ class Mesh:
 
 
 @dataclass(frozen=True)
-class Split:
+class Shard:
     """One dimension is divided over mp.
 
     `sections` are whole lengths that are each divided on their own, such as the three of a fused QKV. A length that

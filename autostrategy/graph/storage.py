@@ -56,7 +56,7 @@ class Offload:
 
 
 @dataclass(frozen=True)
-class Placement:
+class StorageConfig:
     shard_degree: int = 1
     shard_state: bool = False
     shard_grads: bool = False
@@ -110,14 +110,14 @@ class Bucket:
     trainable: bool
     moments: tuple[str, ...] = ()
 
-    def slots(self, placement: Placement) -> dict[str, SlotSpec]:
+    def slots(self, storage: StorageConfig) -> dict[str, SlotSpec]:
         """The flat buffers that last from one update to the next."""
-        slots = {"param": SlotSpec(self.dtype, placement.shard_params)}
+        slots = {"param": SlotSpec(self.dtype, storage.shard_params)}
         if self.trainable:
             wide = widened(self.dtype)
-            slots["grad"] = SlotSpec(wide if placement.master_grads else self.dtype, placement.shard_grads)
-            masters = ("master",) if placement.masters and self.dtype in LOW_PRECISION else ()
-            slots.update(dict.fromkeys(masters + self.moments, SlotSpec(wide, placement.shard_state)))
+            slots["grad"] = SlotSpec(wide if storage.master_grads else self.dtype, storage.shard_grads)
+            masters = ("master",) if storage.masters and self.dtype in LOW_PRECISION else ()
+            slots.update(dict.fromkeys(masters + self.moments, SlotSpec(wide, storage.shard_state)))
         return slots
 
     def within(self, start: int, stop: int) -> Iterator[tuple[Member, int, int]]:

@@ -13,7 +13,7 @@ import numpy as np
 
 from autostrategy.kernels.jit.declare import In2, Out1, Out2, Strided4, helper, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, pointer, splat, store
-from autostrategy.kernels.softmax import dot, largest, normalise, pull_back
+from autostrategy.kernels.softmax import dot, largest, normalize, pull_back
 from autostrategy.kernels.threads import by_rows, scratch, spread
 from autostrategy.kernels.tiles import multiply, pack, pack_transposed, padded
 from autostrategy.kernels.views import rows, shaped, strided, writable
@@ -108,7 +108,7 @@ def _softmax(out: Out2, x: In2) -> None:
     count, n = x.shape
     for i in range(count):
         row = at(x, i * n)
-        normalise(at(out, i * n), row, n, largest(row, n))
+        normalize(at(out, i * n), row, n, largest(row, n))
 
 
 @kernel
@@ -206,7 +206,7 @@ def _attention(
             _scores(p, (_row(q, i), q[1]), k_turned, block_mask, count, seen, scale)
             for r in range(count):
                 top = largest(_row(p, r), seen)
-                lse[h - first, i + r] = top + np.log(normalise(_row(p, r), _row(p, r), seen, top))
+                lse[h - first, i + r] = top + np.log(normalize(_row(p, r), _row(p, r), seen, top))
             _product((_row(out, i), out[1]), p, False, v_packed, (count, v_dim, seen), 0)
 
 
@@ -262,8 +262,8 @@ def _attention_grad(
             _scores(p, (_row(q, i), q[1]), k_turned, block_mask, count, seen, scale)
             _product(ds, (_row(dout, i), dout[1]), False, v_turned, (count, padded(seen), v_dim), 0)
             for r in range(count):
-                # Normalised afresh: under a mask such as -1e9, lse has lost the logarithm to rounding.
-                normalise(_row(p, r), _row(p, r), seen, shifts[i + r])
+                # Normalized afresh: under a mask such as -1e9, lse has lost the logarithm to rounding.
+                normalize(_row(p, r), _row(p, r), seen, shifts[i + r])
                 pull_back(_row(ds, r), _row(p, r), _row(ds, r), seen, scale)
             _product((_row(dq, i), dq[1]), ds, False, k_packed, (count, dim, seen), 0)
             pack(panels, _row(dout, i), dout[1], count, v_dim)

@@ -6,7 +6,7 @@ import numpy as np
 
 from autostrategy.kernels.jit.declare import In1, In2, Labels, Out1, Out2, kernel
 from autostrategy.kernels.jit.vector import at
-from autostrategy.kernels.softmax import largest, normalise, rescale
+from autostrategy.kernels.softmax import largest, normalize, rescale
 from autostrategy.kernels.threads import by_rows
 from autostrategy.kernels.views import rows, shaped
 
@@ -50,7 +50,7 @@ def _cross_entropy(loss: Out1, softmax: Out2, logits: In2, labels: Labels, ignor
         row, live = at(logits, i * n), labels[i] != ignore_index
         top = largest(row, n)
         gap = top - row[labels[i]] if live else np.float32(0)
-        total = normalise(at(softmax, i * n), row, n, top)
+        total = normalize(at(softmax, i * n), row, n, top)
         loss[i] = (_WIDEST_GAP if gap > _WIDEST_GAP else gap) + np.log(total) if live else 0
 
 

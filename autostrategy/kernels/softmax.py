@@ -37,7 +37,7 @@ def rescale(out: Pointer, row: Pointer, n: int, factor: float) -> None:
 
 
 @inline
-def normalise(out: Pointer, row: Pointer, n: int, shift: float) -> float:
+def normalize(out: Pointer, row: Pointer, n: int, shift: float) -> float:
     """Write the row's softmax, given a `shift` near its maximum, and return the sum of exp(row - shift)."""
     total = exponentiate(out, row, n, shift)
     rescale(out, out, n, np.float32(1) / total)

@@ -64,8 +64,8 @@ def launch(argv: list[str], nproc: int, timeout: float | None = None, env: Mappi
         finally:
             job.stop()
         if job.process.returncode:
-            return _explain(job, output.held)
-        sys.stdout.write(output.held)
+            return _explain(job, output.buckets)
+        sys.stdout.write(output.buckets)
         return 0
 
 
@@ -165,7 +165,7 @@ class _Output:
     """Copies a growing log to standard output. A native stack trace and what follows it are `held`."""
 
     def __init__(self, path: Path) -> None:
-        self.held = ""
+        self.buckets = ""
         self._path, self._offset = path, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -175,12 +175,12 @@ class _Output:
             data = log.read()
             self._offset += len(data)
             text = _NOISE.sub("", self._decoder.decode(data))
-            if self.held:
-                self.held += text
+            if self.buckets:
+                self.buckets += text
                 return
             trace = _STACK_TRACE.search(text)
             if trace and "FatalError: `" in text[trace.start() :]:
-                text, self.held = text[: trace.start()], text[trace.start() :]
+                text, self.buckets = text[: trace.start()], text[trace.start() :]
             sys.stdout.write(text)
             sys.stdout.flush()
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.cost.estimator import Estimator
-from autostrategy.cost.model import Prices
+from autostrategy.cost.model import CostModel
 from autostrategy.cost.timing import Meter
 from autostrategy.graph import Graph, Mesh, blocks
 from autostrategy.graph.analysis import from_batch
@@ -24,7 +24,7 @@ _UNHIDDEN = 0.1  # the share of overlapped traffic that still shows
 
 
 class WithoutAnnotations(Pass):
-    """They name ranks of the whole mesh, which a sketch does not have."""
+    """They name ranks of the whole mesh, which an analytic estimate does not have."""
 
     phase = "batch"
 
@@ -53,11 +53,11 @@ class Line(NamedTuple):
         return self.seconds + redone * self.more_seconds, self.nbytes - max(saved, 0)
 
 
-class Sketch:
-    def __init__(self, plan: Plan, mesh: Mesh, samples: int, prices: Prices) -> None:
+class AnalyticEstimate:
+    def __init__(self, plan: Plan, mesh: Mesh, samples: int, cost_model: CostModel) -> None:
         """`plan` is of `samples` on one unsharded stage, and recomputes if the search may."""
-        graph, self._prices = plan.graph, prices
-        meter, active = Meter(prices, graph, mesh), from_batch(graph)
+        graph, self._cost_model = plan.graph, cost_model
+        meter, active = Meter(cost_model, graph, mesh), from_batch(graph)
         varying = frozenset(active - {value for op in graph.ops if op.role == "weight" for value in op.results})
         self._fixed: dict[str, float] = defaultdict(float)
         self._per_sample: dict[str, float] = defaultdict(float)
@@ -111,25 +111,25 @@ class Sketch:
         return Line(seconds, nbytes, more, dropped * each, replay * (pp > 1), dropped - replay, segments)
 
     def _traffic(self, layout: Layout, count: int, size: int, micro: float) -> float:
-        prices, mesh, degree = self._prices, layout.mesh, layout.degree
+        cost_model, mesh, degree = self._cost_model, layout.mesh, layout.degree
         grads, params = self._state.grad_bytes / mesh.pp, self._state.param_bytes / mesh.pp
         shard, replica = (mesh.line(0, axis, degree) for axis in ("shard", "replica"))
-        scatter, gather = (prices.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
-        once = prices.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
+        scatter, gather = (cost_model.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
+        once = cost_model.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
         once += scatter * (layout.stage == 1)
         each = scatter * (layout.stage > 1) + 2 * gather * (layout.stage == 3)
-        if prices.overlaps:
+        if cost_model.overlaps:
             each = max(each - micro, _UNHIDDEN * each)
             once = max(once - micro / 2, _UNHIDDEN * once)
-        sending = prices.sending(size * self._boundary, mesh.line(0, "pp")[:: max(mesh.pp - 1, 1)])
-        sends = 2 * (mesh.pp - 1) + (0 if prices.overlaps else 2 * count * layout.virtual)
+        sending = cost_model.sending(size * self._boundary, mesh.line(0, "pp")[:: max(mesh.pp - 1, 1)])
+        sends = 2 * (mesh.pp - 1) + (0 if cost_model.overlaps else 2 * count * layout.virtual)
         return count * each + once + gather * (layout.stage in (1, 2)) + sends * sending
 
     def _offload(self, layout: Layout, count: int) -> float:
         state, parts = self._state, layout.mesh.pp * layout.degree
         optimizer = 2 * state.optimizer_bytes + (count + 2) * state.grad_bytes * (layout.stage > 1)
         moved = (optimizer, layout.optimizer_in), ((2 * count + 2) * state.param_bytes, layout.params_in)
-        return sum(self._prices.offloading(n / parts, place == "nvme") for n, place in moved if place != "none")
+        return sum(self._cost_model.offloading(n / parts, place == "nvme") for n, place in moved if place != "none")
 
     def _resident(self, layout: Layout) -> float:
         state, stage, degree = self._state, layout.stage, layout.degree
@@ -137,7 +137,7 @@ class Sketch:
         params = state.param_bytes * (weights_stay / degree if stage == 3 else 1)
         grads = state.grad_bytes * (stays / degree if stage > 1 else 1)
         bucket = max(self._largest, min(state.param_bytes / layout.mesh.pp / _BUCKETS, _LARGEST_BUCKET))
-        whole = bucket * max(stage - 1, 0) * (1 + self._prices.overlaps)
+        whole = bucket * max(stage - 1, 0) * (1 + self._cost_model.overlaps)
         return (params + grads + state.optimizer_bytes * stays / degree) / layout.mesh.pp + whole
 
 

@@ -8,8 +8,8 @@ from autostrategy.backend.capture.model import Model, Spec
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.cost.estimator import Figures
-from autostrategy.cost.model import Prices
+from autostrategy.cost.estimator import RankEstimate
+from autostrategy.cost.model import CostModel
 from autostrategy.cost.preview import Preview
 from autostrategy.cost.timing import Times, Timing
 from autostrategy.graph import Graph, Mesh
@@ -25,7 +25,7 @@ class Candidate:
     micro_batch_size: int
     seconds: float
     times: Times  # of the busiest stage
-    figures: Figures  # of the fullest stage
+    figures: RankEstimate  # of the fullest stage
     host_bytes: int  # what a rank offloads to host memory
     notes: Sequence[str]
 
@@ -38,11 +38,11 @@ class Problem:
     optimizer: Optimizer | None
     passes: Sequence[Pass]
     specs: tuple[Spec, ...]
-    prices: Prices
+    cost_model: CostModel
     traces: dict[Hashable, Graph] = field(default_factory=dict)
 
     def compiler(self, strategy: Strategy, world_size: int, notes: list[str]) -> Compiler:
-        device = self.prices.cluster.device
+        device = self.cost_model.cluster.device
         return Compiler(
             self.model, self.optimizer, strategy, world_size, device, notes.append, self.passes, self.traces
         )
@@ -50,15 +50,15 @@ class Problem:
     def price(self, strategy: Strategy, world_size: int, chosen: Mapping[str, Any]) -> Candidate:
         notes: list[str] = []
         preview = Preview(self.compiler(strategy, world_size, notes), "train", self.specs)
-        estimator, stages, pieces = preview.estimator(0), range(preview.mesh.pp), preview.pieces[0]
-        timing = Timing(estimator, self.prices)
+        estimator, stages, micro_batches = preview.estimator(0), range(preview.mesh.pp), preview.micro_batches[0]
+        timing = Timing(estimator, self.cost_model)
         in_host = "cpu" in (strategy.offload.optimizer.device, strategy.offload.param.device)
         return Candidate(
             strategy,
             chosen,
             preview.mesh,
-            len(pieces),
-            pieces[0].size,
+            len(micro_batches),
+            micro_batches[0].size,
             timing.seconds,
             min(timing.stages, key=lambda times: times.idle),
             max((estimator.figures(stage, timing.timeline) for stage in stages), key=lambda each: each.peak_bytes),

@@ -70,12 +70,14 @@ def table(search: Search, candidates: Sequence[Candidate]) -> str:
         )
         for each in (candidates[index] for index in shown)
     ]
-    summary = f"{search.considered:,} strategies sketched and {len(candidates)} compiled; times are "
-    return summary + f"{search.problem.prices.label}\n" + columns([("strategy", "update", "peak", "verdict"), *rows])
+    summary = f"{search.considered:,} strategies estimated and {len(candidates)} compiled; times are "
+    return (
+        summary + f"{search.problem.cost_model.label}\n" + columns([("strategy", "update", "peak", "verdict"), *rows])
+    )
 
 
 def _reasons(best: Candidate) -> dict[str, str]:
-    pieces = f"each rank takes {best.micro_batches} x {best.micro_batch_size} samples"
+    micro_batches = f"each rank takes {best.micro_batches} x {best.micro_batch_size} samples"
     recompute = "to fit the memory limit" if best.strategy.recompute.enable else "the activations fit as they are"
     return {
         "mesh.dp": "ranks that share the batch",
@@ -86,8 +88,8 @@ def _reasons(best: Candidate) -> dict[str, str]:
         "sharding.stage": ("shards the optimizer's state", "shards gradients too", "shards the weights too")[
             best.strategy.sharding.stage - 1
         ],
-        "pipeline.accumulate_steps": pieces,
-        "gradient_merge.k_steps": pieces,
+        "pipeline.accumulate_steps": micro_batches,
+        "gradient_merge.k_steps": micro_batches,
         "pipeline.schedule_mode": f"the busiest stage idles for {best.times.idle / best.seconds:.1%} of an update",
         "recompute.enable": recompute,
         "recompute.no_recompute_segments": "there is room for these blocks' activations",
@@ -123,7 +125,7 @@ def commented(search: Search, best: Candidate, strategy: Strategy) -> str:
     header = [
         f"For {search.world_size} rank{'s' * (search.world_size > 1)}, each within {show_bytes(search.limit)}.",
         f"An update takes {show_seconds(best.seconds)} ({parts}),",
-        f"and the peak is {show_bytes(best.figures.peak_bytes)}: {' '.join(search.problem.prices.label.split())}.",
+        f"and the peak is {show_bytes(best.figures.peak_bytes)}: {' '.join(search.problem.cost_model.label.split())}.",
     ]
     body = [f"{text:<30}  # {comment}" if comment else text for text, comment in _lines(nested(fields), comments)]
     return "\n".join([*(f"# {line}" for line in header), *body])

@@ -16,7 +16,7 @@ from autostrategy import __version__
 from autostrategy.backend import modes
 from autostrategy.comm import launched
 from autostrategy.cost.cluster import Cluster, read_cluster
-from autostrategy.cost.model import Prices
+from autostrategy.cost.model import CostModel
 from autostrategy.errors import StrategyError
 from autostrategy.launch.local import launch
 from autostrategy.strategy import Strategy
@@ -48,19 +48,19 @@ def cluster_for(strategy: Strategy, device: str | None) -> Cluster | None:
     return cluster
 
 
-def prices_for(strategy: Strategy, world_size: int, device: str | None = None, again: bool = False) -> Prices:
+def cost_model_for(strategy: Strategy, world_size: int, device: str | None = None, again: bool = False) -> CostModel:
     """`again` calibrates afresh."""
     limits.check_world_size(world_size)
     cluster = cluster_for(strategy, device)
     if cluster is None:
         if device not in (None, modes.device()):
             raise StrategyError(f"this machine cannot be calibrated for a {device}; describe one with --cluster FILE")
-        return local_prices(world_size, again)
+        return local_cost_model(world_size, again)
     cluster.check_size(world_size)
-    return Prices(cluster)
+    return CostModel(cluster)
 
 
-def local_prices(world_size: int, again: bool = False) -> Prices:
+def local_cost_model(world_size: int, again: bool = False) -> CostModel:
     """For ranks on this machine, and in a job of several hosts on others like it.
 
     Beyond its cores or GPUs, it is as if it had more of them.
@@ -77,7 +77,7 @@ def local_prices(world_size: int, again: bool = False) -> Prices:
     if world_size > ranks:
         cluster.name, cluster.between_hosts.bandwidth = "hosts like this one", _ETHERNET
     is_estimate = figures.pop("was_busy") or world_size > min(real, _MOST_RANKS) or not is_cpu
-    return Prices(cluster, **figures, is_local=True, is_estimate=is_estimate)
+    return CostModel(cluster, **figures, is_local=True, is_estimate=is_estimate)
 
 
 def _cache_file(ranks: int) -> Path:

@@ -14,7 +14,7 @@ from autostrategy.strategy import Strategy
 _PER_DP_RANK = ("dataset.num_shards", "gradient_scale", "split_data")
 
 
-class Study:
+class ModelSummary:
     def __init__(self, problem: Problem, given: Strategy, world_size: int) -> None:
         self._problem, self._whole = problem, Request("train", problem.specs)
         self.unannotated = replace(problem, passes=(*problem.passes, WithoutAnnotations()))
@@ -25,7 +25,7 @@ class Study:
         size, graph = next(((size, graph) for size in sizes if (graph := self.traced(size))), (0, None))
         if graph is None:
             raise self.failures[self._whole.samples]
-        self.request, self.ops = self._whole.sized(size), len(graph.ops)  # a small batch to sketch with
+        self.request, self.ops = self._whole.sized(size), len(graph.ops)  # a small batch to estimate with
         largest = max(graph.names, key=lambda value: value.numel, default=None)
         self.has_vocabulary = any(op.kind == "embedding" and largest in op.inputs for op in graph.ops)
         self.model = self._constrained(
@@ -45,8 +45,8 @@ class Study:
     def _constrained(self, model: Model, graph: Graph, given: Strategy, world_size: int) -> Model:
         mesh = given.mesh
         dp = mesh.dp or max(world_size // (mesh.mp * (mesh.pp or given.pipeline.pp_degree)), 1)
-        piece = self.unannotated.compiler(Strategy(), 1, []).plan(self.request._replace(is_piece=True))
-        if piece.graph.mixes_samples:
+        micro_batch = self.unannotated.compiler(Strategy(), 1, []).plan(self.request._replace(is_micro_batch=True))
+        if micro_batch.graph.mixes_samples:
             model = replace(model, dp=frozenset([1]), splits=False)
             self.notes.append("the model looks across the samples of a batch, so the planner keeps the batch whole")
         elif any("batch_norm" in op.kind and not op.attrs.get("use_global_stats") for op in graph.ops):

@@ -1,6 +1,6 @@
-"""Finding the fastest strategy that fits: sketch all layouts, and compile the most promising.
+"""Finding the fastest strategy that fits: estimate all layouts, and compile the most promising.
 
-Each compiled layout corrects the sketches of its like, so the search moves on from those that disappoint.
+Each compiled layout corrects the estimates of its like, so the search moves on from those that disappoint.
 """
 
 import gc
@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 from autostrategy.backend import modes
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Mesh
-from autostrategy.planner.analytic import Line, Sketch
+from autostrategy.planner.analytic import AnalyticEstimate, Line
 from autostrategy.planner.candidates import Candidate, Problem
-from autostrategy.planner.model_summary import Study
+from autostrategy.planner.model_summary import ModelSummary
 from autostrategy.planner.space import EXTRAS, VOCABULARY, Layout, Space, completed
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
@@ -37,7 +37,7 @@ class _Trial(NamedTuple):
     layout: Layout
     redone: int
     candidate: Candidate
-    time_ratio: float  # to the sketch's
+    time_ratio: float  # to the estimate's
     memory_ratio: float
 
 
@@ -52,22 +52,22 @@ class Search:
     def __init__(self, problem: Problem, strategy: Strategy, world_size: int) -> None:
         if problem.optimizer is None:
             raise ModelError("the planner chooses how to train, and needs an optimizer; pass one to auto.Engine")
-        self.problem, self.world_size, cluster = problem, world_size, problem.prices.cluster
+        self.problem, self.world_size, cluster = problem, world_size, problem.cost_model.cluster
         self.space, asked = Space(strategy, cluster), strategy.planner.memory
         self.limit = read_bytes(asked) if asked else int(cluster.memory * _DEVICE_SHARE)
         self.considered = 0
         with modes.eager():
-            self._study = study = Study(problem, strategy, world_size)
-        self._model, self.notes, self.space.splits_vocabulary = study.model, study.notes, study.has_vocabulary
-        self._budget = min(max(_OPS_TO_COMPILE // study.ops, _FEWEST_TRIALS), _MOST_TRIALS)
-        self._sketches: dict[Mesh, Sketch | None] = {}
+            self._study = summary = ModelSummary(problem, strategy, world_size)
+        self._model, self.notes, self.space.splits_vocabulary = summary.model, summary.notes, summary.has_vocabulary
+        self._budget = min(max(_OPS_TO_COMPILE // summary.ops, _FEWEST_TRIALS), _MOST_TRIALS)
+        self._estimates: dict[Mesh, AnalyticEstimate | None] = {}
         self._trials: dict[Mesh, list[_Trial]] = defaultdict(list)
         self._others: list[Candidate] = []
         self._lines: dict[Mesh, dict[Layout, Line]] = {}
         self._refusals: list[Exception] = []
 
     def fits(self, candidate: Candidate) -> bool:
-        cluster = self.problem.prices.cluster
+        cluster = self.problem.cost_model.cluster
         in_host = candidate.host_bytes * min(cluster.devices, self.world_size) <= (cluster.host_memory or inf)
         return in_host and candidate.figures.peak_bytes * MARGIN <= self.limit
 
@@ -75,11 +75,11 @@ class Search:
     def run(self) -> list[Candidate]:
         """Every strategy that was compiled: those that fit first, by their time. Raises if none fits."""
         with modes.eager():
-            meshes = self._sketch(self.world_size)
+            meshes = self._estimate(self.world_size)
             self.considered = sum(line.segments + 1 for mesh in meshes for line in self._lines[mesh].values())
             self._explore(meshes)
             if not self._fitting():
-                meshes = self._sketch(self.world_size, is_desperate=True)
+                meshes = self._estimate(self.world_size, is_desperate=True)
                 self._squeeze(meshes)
             if not self._fitting():
                 raise self._refusal()
@@ -94,17 +94,17 @@ class Search:
     def _fitting(self) -> list[Candidate]:
         return sorted(filter(self.fits, self._candidates()), key=lambda candidate: candidate.seconds)
 
-    def _sketch(self, world_size: int, is_desperate: bool = False) -> list[Mesh]:
+    def _estimate(self, world_size: int, is_desperate: bool = False) -> list[Mesh]:
         """The meshes that have layouts."""
         meshes = self.space.meshes(world_size, self._model, is_desperate)
         for mesh in (mesh for mesh in meshes if mesh not in self._lines):
-            sketch, share = self._sketch_of(Mesh(mp=mesh.mp, sp=mesh.sp)), self.space.share(mesh, self._model)
+            estimate, share = self._estimate_of(Mesh(mp=mesh.mp, sp=mesh.sp)), self.space.share(mesh, self._model)
             layouts = self.space.layouts(mesh, self._model)
-            self._lines[mesh] = {layout: sketch.line(layout, share) for layout in layouts} if sketch else {}
+            self._lines[mesh] = {layout: estimate.line(layout, share) for layout in layouts} if estimate else {}
         return [mesh for mesh in meshes if self._lines[mesh]]
 
-    def _sketch_of(self, mesh: Mesh) -> Sketch | None:
-        if mesh not in self._sketches:
+    def _estimate_of(self, mesh: Mesh) -> AnalyticEstimate | None:
+        if mesh not in self._estimates:
             # The user's other settings count, such as amp, but not those that need other ranks.
             left_out = ("auto_mode", "planner", "tuning", "mesh", "pipeline", "sharding", "offload", "gradient_merge")
             fields = {f: value for f, value in self.space.given.assigned().items() if f.split(".")[0] not in left_out}
@@ -114,11 +114,13 @@ class Search:
             try:
                 compiler = self._study.unannotated.compiler(Strategy(nested(fields)), mesh.size, [])
                 plan = compiler.plan(self._study.request)
-                self._sketches[mesh] = Sketch(plan, mesh, self._study.request.samples, self.problem.prices)
+                self._estimates[mesh] = AnalyticEstimate(
+                    plan, mesh, self._study.request.samples, self.problem.cost_model
+                )
             except (StrategyError, ModelError) as error:
                 self._refusals.append(error)
-                self._sketches[mesh] = None
-        return self._sketches[mesh]
+                self._estimates[mesh] = None
+        return self._estimates[mesh]
 
     def _offers(self, mesh: Mesh) -> Iterator[list[_Offer]]:
         """For each layout, its corrected figures with ever more recompute."""
@@ -213,9 +215,9 @@ class Search:
         """In each chunk the last segments keep their activations, as backward reads those first."""
         if self.space.recompute is not None or not redone:
             return [] if self.space.recompute else None
-        sketch = self._sketches[Mesh(mp=layout.mesh.mp, sp=layout.mesh.sp)]
-        assert sketch is not None
-        edges = [round(chunk * sketch.segments / layout.chunks) for chunk in range(layout.chunks + 1)]
+        estimate = self._estimates[Mesh(mp=layout.mesh.mp, sp=layout.mesh.sp)]
+        assert estimate is not None
+        edges = [round(chunk * estimate.segments / layout.chunks) for chunk in range(layout.chunks + 1)]
         return [index for start, stop in pairwise(edges) for index in range(start + redone, stop)]
 
     def _smallest(self, meshes: list[Mesh]) -> _Offer | None:
@@ -223,7 +225,7 @@ class Search:
         return min(filter(self._is_new, offers), key=lambda offer: (offer.nbytes, offer.seconds), default=None)
 
     def _squeeze(self, meshes: list[Mesh]) -> None:
-        """Try what takes the least memory, since a sketch can be too gloomy."""
+        """Try what takes the least memory, since an estimate can be too gloomy."""
         for _ in range(self._budget // 2):
             if (offer := self._smallest(meshes)) and (found := self._try(offer)) and self.fits(found):
                 self._budget += len(self._candidates())
@@ -270,7 +272,7 @@ class Search:
             return StrategyError(f"no strategy on {self.world_size} ranks keeps all that is set; set fewer fields")
         least = min(candidate.figures.peak_bytes for candidate in self._candidates()) * MARGIN
         if least <= self.limit:
-            host = show_bytes(self.problem.prices.cluster.host_memory)
+            host = show_bytes(self.problem.cost_model.cluster.host_memory)
             return StrategyError(f"what must be offloaded exceeds a host's {host}; set offload.optimizer.nvme_path")
         ranks = self._fewest_ranks()
         return StrategyError(
@@ -281,13 +283,13 @@ class Search:
         )
 
     def _fewest_ranks(self) -> int | None:
-        size, prices = self.world_size, self.problem.prices
-        if prices.is_local and prices.cluster.device == "cpu" and not self.space.given.planner.memory:
+        size, cost_model = self.world_size, self.problem.cost_model
+        if cost_model.is_local and cost_model.cluster.device == "cpu" and not self.space.given.planner.memory:
             return None  # they would share the same memory
         larger = (times * size * 2**power // 2 for power in range(7) for times in (3, 4))
         for ranks in sorted({*range(size + 1, 9), *(n for n in larger if n <= limits.RANKS.most)} - {size}):
             with suppress(StrategyError):
-                offer = self._smallest(self._sketch(ranks))
+                offer = self._smallest(self._estimate(ranks))
                 is_near = offer is not None and offer.nbytes <= _HOPELESS * self.limit
                 if offer and is_near and (found := self._try(offer)) and self.fits(found):
                     return ranks

@@ -18,11 +18,15 @@ _ALL_SLICES = 32000  # of one pipeline's curves together
 
 
 def contents(run: "DryRun", title: str) -> dict[str, Any]:
-    mesh, prices, changes = run.mesh, run.prices, run.changes()
+    mesh, cost_model, changes = run.mesh, run.cost_model, run.changes()
     schedule = run.plan(0).graph.schedule
-    sizes = [tuple(piece.size for piece in row) for row in run.pieces]
+    sizes = [tuple(micro_batch.size for micro_batch in row) for row in run.micro_batches]
     distinct = list(dict.fromkeys(sizes))
-    cluster = prices and {"label": prices.label, "devices": prices.cluster.devices, "memory": prices.cluster.memory}
+    cluster = cost_model and {
+        "label": cost_model.label,
+        "devices": cost_model.cluster.devices,
+        "memory": cost_model.cluster.memory,
+    }
     return {
         "title": title,
         "mesh": asdict(mesh),
@@ -34,8 +38,11 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
         "cluster": cluster,
         "notes": run.notes,
         "replicas": [
-            {"pipeline": distinct.index(own), "samples": sum(piece.size for piece in row if piece.real)}
-            for own, row in zip(sizes, run.pieces)
+            {
+                "pipeline": distinct.index(own),
+                "samples": sum(micro_batch.size for micro_batch in row if micro_batch.real),
+            }
+            for own, row in zip(sizes, run.micro_batches)
         ],
         "pipelines": [_pipeline(run, mesh.rank(Coordinates(sizes.index(own), 0, 0)), own) for own in distinct],
         "passes": [_pass(name, changes[name], diff) for name, diff in run.diffs()],

@@ -6,12 +6,12 @@ import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.micro_batches import Piece
+from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.runtime import routines
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.outputs import Outputs
-from autostrategy.runtime.routines import Frame, Moment
+from autostrategy.runtime.routines import ExecutionContext, Frame
 from autostrategy.runtime.state.training_state import State
 from autostrategy.schedule import Action
 
@@ -21,50 +21,50 @@ class Interpreter:
         self,
         state: State,
         update: Update | None,
-        pieces: Sequence[Sequence[Piece]],
+        micro_batches: Sequence[Sequence[MicroBatch]],
         plans: Sequence[Plan],
-        arrays: Callable[[Piece], list[np.ndarray]],
+        arrays: Callable[[MicroBatch], list[np.ndarray]],
     ) -> None:
-        """`pieces` are those of every dp rank; `plans` has one plan for each of this rank's."""
+        """`micro_batches` are those of every dp rank; `plans` has one plan for each of this rank's."""
         self._axes, self._profiler, self._plans = state.axes, state.profiler, plans
         self._training = update is not None
         self._schedule = plans[0].graph.schedule
         self._samples: dict[tuple[int, int], int] = {}
-        for piece in (piece for row in pieces for piece in row if piece.real):
-            self._samples[piece.group] = self._samples.get(piece.group, 0) + piece.size
-        own, total = pieces[self._axes.at.dp], sum(self._samples.values())
-        rank_share = sum(piece.size for piece in own if piece.real) / total
-        self._moments = [
-            Moment(
+        for micro_batch in (micro_batch for row in micro_batches for micro_batch in row if micro_batch.real):
+            self._samples[micro_batch.group] = self._samples.get(micro_batch.group, 0) + micro_batch.size
+        own, total = micro_batches[self._axes.at.dp], sum(self._samples.values())
+        rank_share = sum(micro_batch.size for micro_batch in own if micro_batch.real) / total
+        self._contexts = [
+            ExecutionContext(
                 state,
                 update,
-                piece,
+                micro_batch,
                 micro,
                 micro == len(own) - 1,
-                self._share(piece),
+                self._share(micro_batch),
                 rank_share,
-                arrays(piece),
+                arrays(micro_batch),
             )
-            for micro, piece in enumerate(own)
+            for micro, micro_batch in enumerate(own)
         ]
         self._outputs = Outputs(plans[0], self._axes, {group: n / total for group, n in self._samples.items()})
         self._frames: dict[tuple[int, int], Frame] = {}
         self._mail: dict[tuple[str, int, int], list[Tensor]] = {}  # by the role and chunk that will take it
 
-    def _share(self, piece: Piece) -> float:
-        return piece.size / self._samples[piece.group] if piece.real else 1.0
+    def _share(self, micro_batch: MicroBatch) -> float:
+        return micro_batch.size / self._samples[micro_batch.group] if micro_batch.real else 1.0
 
     def run(self) -> dict[str, np.ndarray]:
         """The whole batch's outputs, on every rank."""
         self._count_totals()
         stage = self._axes.at.pp
-        actions = self._schedule.actions(len(self._moments), self._training)[stage]
+        actions = self._schedule.actions(len(self._contexts), self._training)[stage]
         for action in actions:
             with self._profiler.traced(action.kind, chunk=action.chunk, micro_batch=action.micro, peer=action.peer):
                 (self._compute if action.peer is None else self._transfer)(action)
         for peer in {action.peer for action in actions if action.peer is not None and "send" in action.kind}:
             self._axes.link(stage, peer).flush()
-        frame = Frame(self._plans[0].graph, self._moments[-1])
+        frame = Frame(self._plans[0].graph, self._contexts[-1])
         for op in self._plans[0].update(stage):
             with self._profiler.traced(op.kind, bucket=op.attrs.get("bucket")):
                 routines.run_primitive(op, frame)
@@ -72,18 +72,18 @@ class Interpreter:
 
     def _compute(self, action: Action) -> None:
         role, chunk, micro, _ = action
-        plan, moment = self._plans[micro], self._moments[micro]
+        plan, ctx = self._plans[micro], self._contexts[micro]
         routine = plan.routine(role, chunk)
         if role == "forward":
-            self._frames[chunk, micro] = Frame(plan.graph, moment)
+            self._frames[chunk, micro] = Frame(plan.graph, ctx)
         frame = self._frames[chunk, micro]
         frame.update(zip(routine.takes, self._mail.pop((role, chunk, micro), ())))
         routines.run(routine, frame)
         if routine.gives:
             self._mail[role, _next(role, chunk), micro] = [frame[value] for value in routine.gives]
-        if moment.piece.real:
+        if ctx.micro_batch.real:
             for name, value in routine.reports.items():
-                self._outputs.add(name, plan.graph.outputs[name], moment.piece, tensors.to_numpy(frame[value]))
+                self._outputs.add(name, plan.graph.outputs[name], ctx.micro_batch, tensors.to_numpy(frame[value]))
         for value in routine.frees:
             del frame[value]
         if not self._training or role == ("weight" if self._schedule.splits else "backward"):
@@ -106,25 +106,25 @@ class Interpreter:
             self._axes.link(action.peer, stage).recv(self._mail[key], what)
 
     def _count_totals(self) -> None:
-        """Sum what the loss divides by, such as the live labels, over the pieces that are averaged."""
+        """Sum what the loss divides by, such as the live labels, over the micro-batches that are averaged."""
         prelude = self._plans[0].graph.prelude
         if prelude is None:
             return
         shapes = [output.value for output in prelude.outputs.values()]
         rows = {group: row for row, group in enumerate(sorted(self._samples))}
         sums = np.zeros((len(rows), sum(value.numel for value in shapes)))
-        for plan, moment in zip(self._plans, self._moments):
-            if moment.piece.real and plan.prelude and plan.graph.prelude:
-                frame = Frame(plan.graph.prelude, moment)
+        for plan, ctx in zip(self._plans, self._contexts):
+            if ctx.micro_batch.real and plan.prelude and plan.graph.prelude:
+                frame = Frame(plan.graph.prelude, ctx)
                 routines.run(plan.prelude, frame)
                 counted = [tensors.to_numpy(frame[value]).ravel() for value in plan.prelude.reports.values()]
-                sums[rows[moment.piece.group]] += np.concatenate(counted)
+                sums[rows[ctx.micro_batch.group]] += np.concatenate(counted)
         shared = tensors.from_numpy(sums)
         self._axes.group("dp").all_reduce(shared, "the totals that the loss divides by")
         sums = tensors.to_numpy(shared)
-        for moment in self._moments:
-            parts = np.split(sums[rows.get(moment.piece.group, 0)], np.cumsum([value.numel for value in shapes]))
-            moment.totals = [part.reshape(value.shape) for part, value in zip(parts, shapes)]
+        for ctx in self._contexts:
+            parts = np.split(sums[rows.get(ctx.micro_batch.group, 0)], np.cumsum([value.numel for value in shapes]))
+            ctx.totals = [part.reshape(value.shape) for part, value in zip(parts, shapes)]
 
 
 def _next(role: str, chunk: int) -> int:

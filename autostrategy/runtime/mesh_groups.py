@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from autostrategy.comm import Group, Link, World
+from autostrategy.comm import Group, P2PChannel, World
 from autostrategy.graph import Mesh
 
 
-class Axes:
+class MeshGroups:
     def __init__(self, world: World, mesh: Mesh, shard_degree: int = 1) -> None:
         self.world, self.mesh, self.shard_degree = world, mesh, shard_degree
         self.at = mesh.coordinates(world.rank)
@@ -18,16 +18,16 @@ class Axes:
     def index(self, axis: str) -> int:
         return self.ranks(axis).index(self.world.rank)
 
-    def group(self, axis: str, lane: str = "main") -> Group:
-        """The group along "dp", "mp", "pp", "shard", "replica" or "world". Each thread needs a lane of its own."""
-        if (axis, lane) not in self._groups:
-            self._groups[axis, lane] = self.world.group(self.ranks(axis), lane)
-        return self._groups[axis, lane]
+    def group(self, axis: str, thread: str = "main") -> Group:
+        """The group along "dp", "mp", "pp", "shard", "replica" or "world". Each thread has its own."""
+        if (axis, thread) not in self._groups:
+            self._groups[axis, thread] = self.world.group(self.ranks(axis), thread)
+        return self._groups[axis, thread]
 
     def stages(self, stages: Iterable[int]) -> Group:
         """The group of some of the pipeline's ranks."""
         return self.world.group(tuple(self.ranks("pp")[stage] for stage in sorted(set(stages))))
 
-    def link(self, source: int, target: int) -> Link:
+    def link(self, source: int, target: int) -> P2PChannel:
         """From one pipeline rank to another."""
         return self.world.link(self.ranks("pp")[source], self.ranks("pp")[target])

@@ -1,19 +1,19 @@
-"""Putting the pieces' results together into those of the whole batch."""
+"""Putting the micro-batches' results together into those of the whole batch."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.compiler.micro_batches import Piece
+from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.graph import Output
 from autostrategy.graph.dtypes import widened
-from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.mesh_groups import MeshGroups
 
 
 class Outputs:
-    def __init__(self, plan: Plan, axes: Axes, weights: Mapping[tuple[int, int], float]) -> None:
+    def __init__(self, plan: Plan, axes: MeshGroups, weights: Mapping[tuple[int, int], float]) -> None:
         """`weights` is each group's share of the samples."""
         self._axes, self._weights = axes, weights
         self._outputs = plan.graph.outputs
@@ -24,11 +24,11 @@ class Outputs:
         }
         self._parts: dict[str, list[np.ndarray]] = {name: [] for name in self._outputs if name not in self._sums}
 
-    def add(self, name: str, output: Output, piece: Piece, array: np.ndarray) -> None:
+    def add(self, name: str, output: Output, micro_batch: MicroBatch, array: np.ndarray) -> None:
         if self._axes.at.mp > 0:
             return  # the first of the mp ranks speaks for all
         if name in self._sums:
-            self._sums[name] += array * np.float64(self._weights[piece.group] if output.combine == "mean" else 1)
+            self._sums[name] += array * np.float64(self._weights[micro_batch.group] if output.combine == "mean" else 1)
         elif output.combine == "rows":
             self._parts[name].append(array[None] if output.axis < 0 else array)
         elif not self._parts[name]:

@@ -13,40 +13,40 @@ from autostrategy.backend import tensors
 from autostrategy.backend.lower import executor
 from autostrategy.backend.lower.templates import takes_seed
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.micro_batches import Piece
+from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Routine, Step
 from autostrategy.errors import ModelError
 from autostrategy.graph import Const, Feed, Graph, Op, Value
 from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
-from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.optim.update import Update
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.training_state import State
 
 _FAILURES = (ValueError, RuntimeError, IndexError, OSError)  # what Paddle's kernels raise
 
 
 @dataclass
-class Moment:
+class ExecutionContext:
     """What a primitive is told of the work that it is part of."""
 
     state: State
     update: Update | None  # None outside training
-    piece: Piece
+    micro_batch: MicroBatch
     micro: int = 0
     is_last: bool = True  # micro-batch of the update
-    share: float = 1.0  # of the samples that are averaged with this piece
+    share: float = 1.0  # of the samples that are averaged with this micro-batch
     rank_share: float = 1.0  # this dp rank's, of all samples
     arrays: Sequence[np.ndarray] = ()
     totals: Sequence[np.ndarray] = field(default_factory=list)
 
     @property
-    def axes(self) -> Axes:
+    def axes(self) -> MeshGroups:
         return self.state.axes
 
-    def held(self, op: Op) -> Held:
+    def bucket_state(self, op: Op) -> BucketState:
         """This rank's buffers of the op's bucket."""
-        return self.state.held[op.attrs["bucket"].number]
+        return self.state.buckets[op.attrs["bucket"].number]
 
     def fed(self, feed: Feed, like: Value) -> Tensor:
         if feed.kind == "batch":
@@ -60,7 +60,7 @@ class Moment:
         if feed.kind == "share":
             return self.share
         if feed.kind == "loss_scale":
-            return self.update.loss_scale if self.update and self.piece.real else 0.0
+            return self.update.loss_scale if self.update and self.micro_batch.real else 0.0
         if feed.kind == "update":
             return counters.updates
         if feed.kind == "rank":
@@ -75,14 +75,14 @@ class Moment:
 class Frame(dict[Value, Tensor]):
     """The live tensors of one chunk and one micro-batch. Variables and feeds are looked up on first use."""
 
-    def __init__(self, graph: Graph, moment: Moment) -> None:
-        self.graph, self.moment = graph, moment
+    def __init__(self, graph: Graph, ctx: ExecutionContext) -> None:
+        self.graph, self.ctx = graph, ctx
         self.checksums = Checksums(graph) if os.environ.get(CHECK_VALUES) == "1" else None
 
     def __missing__(self, value: Value) -> Tensor:
         if value in self.graph.names:
-            return self.moment.state.value(self.graph.names[value])
-        self[value] = self.moment.fed(self.graph.feeds[value], value)
+            return self.ctx.state.value(self.graph.names[value])
+        self[value] = self.ctx.fed(self.graph.feeds[value], value)
         return self[value]
 
 
@@ -108,7 +108,7 @@ def run(routine: Routine, frame: Frame) -> None:
 
 
 def run_primitive(op: Op, frame: Frame) -> Sequence[Tensor]:
-    results = op.impl.run(frame.moment, op, *[_argument(arg, frame) for arg in op.args])
+    results = op.impl.run(frame.ctx, op, *[_argument(arg, frame) for arg in op.args])
     return results if isinstance(results, tuple | list) else (results,)
 
 

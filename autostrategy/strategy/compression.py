@@ -33,7 +33,7 @@ def _required(section: Section, *names: str) -> Rules:
 
 
 class WeightQuantizationParams(Section):
-    start_bits: int | None = setting(None, "Bits when quantisation starts. Required.", ge=1, le=32)
+    start_bits: int | None = setting(None, "Bits when quantization starts. Required.", ge=1, le=32)
     target_bits: int | None = setting(None, "Bits at the end. Required.", ge=1, le=32)
     quantization_period: int = setting(1, "Updates before the first drop of one bit; 0 drops one at each.", ge=0)
 
@@ -44,7 +44,7 @@ class WeightQuantizationParams(Section):
 
 
 class ActivationQuantizationParams(Section):
-    bits: int | None = setting(None, "Bits in a quantised activation. Required.", ge=1, le=32)
+    bits: int | None = setting(None, "Bits in a quantized activation. Required.", ge=1, le=32)
 
     def _rules(self) -> Rules:
         yield from _required(self, "bits")
@@ -62,7 +62,7 @@ class _Group(Section):
     related_modules: list[list[Pattern]] | None = setting(
         None,
         "For each entry of modules, patterns for the layers that shrink with it. "
-        "It has no effect on quantisation and sparse pruning.",
+        "It has no effect on quantization and sparse pruning.",
     )
 
     def _rules(self) -> Rules:
@@ -89,7 +89,7 @@ class _Shared(Section):
 
 
 class MixedQuantizeConfig(Section):
-    enabled: bool = setting(False, "Blend each quantised weight with its original.")
+    enabled: bool = setting(False, "Blend each quantized weight with its original.")
     quantize_change_ratio: float = setting(0.001, "Drop in the original's share at each update.", ge=0, le=1)
 
 
@@ -98,10 +98,10 @@ class WeightQuantizationShared(_Shared):
     quantization_type: QuantizationType = setting("symmetric", _GRID)
     rounding: Literal["nearest", "stochastic"] = setting("nearest", "How a value picks its level.")
     quantize_groups: int = setting(1, "Parts of each weight that have a scale of their own.", ge=1)
-    quantize_weight_in_forward: bool = setting(False, "Quantise in forward; false does so after the update.")
-    quantizer_kernel: bool = inert(False, "there is one quantiser, made of Paddle's ops", source="DeepSpeed")
+    quantize_weight_in_forward: bool = setting(False, "Quantize in forward; false does so after the update.")
+    quantizer_kernel: bool = inert(False, "there is one quantizer, made of Paddle's ops", source="DeepSpeed")
     quantize_verbose: bool = setting(False, "Log each change in the number of bits.")
-    fp16_mixed_quantize: MixedQuantizeConfig = subsection(MixedQuantizeConfig, "Ease into quantisation.")
+    fp16_mixed_quantize: MixedQuantizeConfig = subsection(MixedQuantizeConfig, "Ease into quantization.")
 
 
 class ActivationQuantizationShared(_Shared):
@@ -209,9 +209,9 @@ class LayerReductionConfig(Section):
 
 
 class CompressionTrainingConfig(Section):
-    weight_quantization: WeightQuantizationConfig = subsection(WeightQuantizationConfig, "Quantise weights.")
+    weight_quantization: WeightQuantizationConfig = subsection(WeightQuantizationConfig, "Quantize weights.")
     activation_quantization: ActivationQuantizationConfig = subsection(
-        ActivationQuantizationConfig, "Quantise the inputs of layers."
+        ActivationQuantizationConfig, "Quantize the inputs of layers."
     )
     sparse_pruning: SparsePruningConfig = subsection(SparsePruningConfig, "Prune single weights or blocks.")
     row_pruning: PruningConfig = subsection(PruningConfig, "Prune the output features of linear layers.")

@@ -47,13 +47,13 @@ class AmpConfig(Section):
 
 
 class QATConfig(Section):
-    enable: bool = setting(False, "Train with fake-quantised weights and activations.")
+    enable: bool = setting(False, "Train with fake-quantized weights and activations.")
     channel_wise_abs_max: bool = setting(True, "One weight scale per output channel, not per tensor.")
-    weight_bits: int = setting(8, "Bits in a quantised weight.", ge=2, le=16)
-    activation_bits: int = setting(8, "Bits in a quantised activation.", ge=2, le=16)
-    not_quant_pattern: list[Pattern] = setting(["skip_quant"], "Patterns for layers to leave unquantised.")
+    weight_bits: int = setting(8, "Bits in a quantized weight.", ge=2, le=16)
+    activation_bits: int = setting(8, "Bits in a quantized activation.", ge=2, le=16)
+    not_quant_pattern: list[Pattern] = setting(["skip_quant"], "Patterns for layers to leave unquantized.")
     algo: str | None = inert(None, "a range is the moving average of the largest magnitude")
-    onnx_format: bool = inert(True, "the export always quantises in separate ops")
+    onnx_format: bool = inert(True, "the export always quantizes in separate ops")
 
 
 class FusedPassesConfig(Section):

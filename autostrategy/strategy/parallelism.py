@@ -60,9 +60,9 @@ class ShardingConfig(Section):
 
 
 class GradientMergeConfig(Section):
-    enable: bool = setting(False, "Accumulate gradients over pieces of the batch before each update.")
+    enable: bool = setting(False, "Accumulate gradients over micro-batches of the batch before each update.")
     k_steps: int = setting(1, "Pieces into which each batch is split.", ge=1, limit=limits.MICRO_BATCHES)
-    avg: bool = setting(True, "Average the pieces' gradients; false sums them.")
+    avg: bool = setting(True, "Average the micro-batches' gradients; false sums them.")
 
 
 class PipelineConfig(Section):

@@ -23,7 +23,7 @@ A pattern is a regular expression searched in the paths of `named_sublayers()` o
 in parameter names; `*` alone matches all.
 """
 
-# Spellings that the loader normalises and that are too common for an editor to underline.
+# Spellings that the loader normalizes and that are too common for an editor to underline.
 _OTHER_CHOICES = {"level": ["O1", "O2", "O3"], "dtype": ["fp16", "bf16"]}
 
 

@@ -54,7 +54,7 @@ class Strategy(Section):
     )
     gradient_scale: bool = setting(True, "Average gradients over the data-parallel ranks; false sums them.")
     gradient_scale_using_allreduce_avg: bool = inert(
-        False, "each piece's loss is weighted already, so gradients are only summed"
+        False, "each micro-batch's loss is weighted already, so gradients are only summed"
     )
     use_cache: bool = inert(True, "programs are always compiled once for each batch shape")
     return_numpy: bool = setting(True, "Return fetched values as NumPy arrays rather than tensors.")
@@ -86,9 +86,9 @@ class Strategy(Section):
     dp_optimization: DPOptimizationConfig = subsection(DPOptimizationConfig, "Data-parallel traffic.")
     mp_optimization: MPOptimizationConfig = subsection(MPOptimizationConfig, "Tensor-parallel traffic.")
     sp_optimization: SPOptimizationConfig = subsection(SPOptimizationConfig, "Sequence-parallel traffic.")
-    qat: QATConfig = subsection(QATConfig, "Quantisation-aware training.")
+    qat: QATConfig = subsection(QATConfig, "Quantization-aware training.")
     compression_training: CompressionTrainingConfig = subsection(
-        CompressionTrainingConfig, "Quantisation, pruning and layer reduction on a schedule."
+        CompressionTrainingConfig, "Quantization, pruning and layer reduction on a schedule."
     )
     planner: PlannerConfig = subsection(PlannerConfig, "What auto_mode full, tuning and predictions assume.")
     tuning: TuningConfig = subsection(TuningConfig, "Choosing settings by timing them.")

@@ -95,7 +95,7 @@ class ValueType:
         self.limit = next((item for item in get_args(hint) if isinstance(item, Limit)), None)
 
     def read(self, node: Node) -> tuple[Any, list[tuple[Place, str]]]:
-        """The normalised value, or what is wrong with it."""
+        """The normalized value, or what is wrong with it."""
         try:
             value = self.adapter.validate_python(loosen(node.plain(), self.hint))
         except ValidationError as error:

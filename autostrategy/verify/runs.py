@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.reference.trainer import Arrays, Part, Plain, fixed_rows, fresh
-from autostrategy.backend.state.optimizers import Optimizer, Rule
+from autostrategy.backend.reference.trainer import Arrays, Part, ReferenceTrainer, fixed_rows, fresh
+from autostrategy.backend.state.optimizers import Optimizer, ParamHyperparams
 from autostrategy.backend.state.weights import Weight
 from autostrategy.comm import World
-from autostrategy.compiler.micro_batches import Division, even
+from autostrategy.compiler.micro_batches import BatchSplit, even
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
@@ -42,8 +42,8 @@ Outcome = dict[Key, np.ndarray]  # in the order in which they are computed
 class _Probe(Optimizer):
     """Moves no weight. Without momentum, the velocity is the gradient as the optimizer receives it, unclipped."""
 
-    def _read_rules(self) -> Iterator[tuple[Weight, Rule]]:
-        return ((weight, Rule("momentum")) for weight, _ in super()._read_rules())
+    def _read_rules(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
+        return ((weight, ParamHyperparams("momentum")) for weight, _ in super()._read_rules())
 
     def learning_rate(self) -> float:
         return 0.0
@@ -80,19 +80,21 @@ class Runs:
             return list(self.batch.arrays)
         return [a[list(rows)] if spec.has_rows else a for a, spec in zip(self.batch.arrays, self.batch.specs)]
 
-    def pieces(self, setup: Setup) -> list[tuple[tuple[int, int], range]]:
+    def micro_batches(self, setup: Setup) -> list[tuple[tuple[int, int], range]]:
         """The group and the rows of every micro-batch, on all ranks."""
         mesh = mesh_for(setup.strategy, 1 if setup.alone else self.given.axes.world.size)
-        division = Division.of(setup.strategy, setup.strategy.pipeline.enable or mesh.pp > 1)
+        batch_split = BatchSplit.of(setup.strategy, setup.strategy.pipeline.enable or mesh.pp > 1)
         found, first = [], 0
-        for piece in (p for row in division.pieces(even(self.batch.samples, mesh.dp)) for p in row if p.real):
-            found.append((piece.group, range(first, first + piece.size)))
-            first += piece.size
+        for micro_batch in (
+            p for row in batch_split.micro_batches(even(self.batch.samples, mesh.dp)) for p in row if p.real
+        ):
+            found.append((micro_batch.group, range(first, first + micro_batch.size)))
+            first += micro_batch.size
         return found
 
     def summed(self, setup: Setup) -> Groups:
         groups: dict[tuple[int, int], list[int]] = {}
-        for group, rows in self.pieces(setup):
+        for group, rows in self.micro_batches(setup):
             groups.setdefault(group, []).extend(rows)
         return tuple(map(tuple, groups.values()))
 
@@ -121,7 +123,7 @@ class Runs:
             if not probing:
                 outcome |= _changes(session.whole, start, update)
         if session.placed:
-            session.placed.depot.close()
+            session.placed.offload_store.close()
         return outcome
 
     def _share(self, session: Session) -> Batch:
@@ -134,13 +136,13 @@ class Runs:
 
     def _trained(self) -> list[str]:
         """Last layer first, as backward goes: the first gradient that differs is then the nearest to a fault."""
-        return [name for name in reversed(self.start) if name in self._optimizer.rules]
+        return [name for name in reversed(self.start) if name in self._optimizer.hyperparams]
 
     def plain(self, groups: Groups, probing: bool, start: Arrays) -> Outcome:
         self._restore(start)
         model, user = self.given.model, fresh(self._optimizer.user)
         schedule = Optimizer(user, model.weights)
-        plain, parts = Plain.of(model, user, self.batch.specs), self._parts(groups)
+        plain, parts = ReferenceTrainer.of(model, user, self.batch.specs), self._parts(groups)
         outcome = {}
         if probing:
             loss, grads = plain.gradients(parts)

@@ -27,7 +27,7 @@ def verify(session: Session, batch: Batch, say: Callable[[str], None]) -> bool:
         runs = Runs.of_first_rank(session, batch)
         say(f"mesh {mesh}, {runs.batch.samples} samples, {len(runs.start)} tensors")
         dropouts = stack.enter_context(without_dropout(session.model))
-        is_split = mesh.size > 1 or len(runs.pieces(setup)) > 1
+        is_split = mesh.size > 1 or len(runs.micro_batches(setup)) > 1
         if is_split and stack.enter_context(frozen_statistics(session.model)):
             say("exception: batch norm uses its running statistics on both sides, as a micro-batch has other ones")
         for text in _exceptions(runs, setup):

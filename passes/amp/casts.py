@@ -48,7 +48,7 @@ def held_wide(graph: Graph, lists: Lists) -> set[Op]:
         if op.impl is DETACH or op.kind in _ANY_TYPE:
             continue
         is_own = op.primitive or op.attrs.get("dtype") or types != {WIDE}
-        # The shares and totals that weight a piece's loss must not be rounded, whatever the lists say.
+        # The shares and totals that weight a micro-batch's loss must not be rounded, whatever the lists say.
         if is_own or current_name(op.kind) in lists.black or not exact.isdisjoint(op.inputs):
             held.add(op)
     return held

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 
 from autostrategy.graph import Graph, Op, Value
-from autostrategy.graph.analysis import needed
+from autostrategy.graph.analysis import live_ops
 
 _SHAPE_ONLY = ("full_like", "empty_like")
 
@@ -18,7 +18,7 @@ def positional_ops(graph: Graph, frozen: Collection[str]) -> set[Op]:
     candidates = _unreached(graph, [*inputs, *others])
     positions = {value for op in plain if op.kind not in ("full", *_SHAPE_ONLY) for value in op.results}
     meetings = (value for op in candidates if not positions.isdisjoint(op.inputs) for value in op.results)
-    return {*plain, *needed(candidates, meetings, effects=False)}
+    return {*plain, *live_ops(candidates, meetings, effects=False)}
 
 
 def _unreached(graph: Graph, sources: Iterable[Value]) -> list[Op]:

@@ -39,7 +39,7 @@ class MixedPrecision(Pass):
         variables = {name: replace(v, value=stored.get(v.value, v.value)) for name, v in graph.variables.items()}
         if config.use_master_grad and config.level == "o1":
             context.no_effect("amp.use_master_grad", "under o1 gradients are float32")
-        return rewriter.finish(variables=variables).placed(
+        return rewriter.finish(variables=variables).with_storage(
             masters=config.level == "o2", master_grads=config.use_master_grad, scaling=_scaling(config, context)
         )
 

@@ -1,4 +1,4 @@
-"""Compression training: layer reduction, pruning and quantisation."""
+"""Compression training: layer reduction, pruning and quantization."""
 
 from . import activations, layers, weights
 

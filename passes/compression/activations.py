@@ -1,4 +1,4 @@
-"""Quantising what linear and convolution layers read."""
+"""Quantizing what linear and convolution layers read."""
 
 import math
 from typing import Any
@@ -9,9 +9,9 @@ import numpy as np
 from autostrategy.backend import tensors
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compression.records import KEY
-from autostrategy.compression.transforms.quantize import Grid, fake_quantise
+from autostrategy.compression.transforms.quantize import Grid, fake_quantize
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 from autostrategy.runtime.state.training_state import State
 
 from .sites import SECTION, Sites, site_of
@@ -27,25 +27,25 @@ def _ranges(state: State) -> dict[str, list[float]]:
     return state.counters.metadata.setdefault(KEY, {}).setdefault("ranges", {})
 
 
-def _quantise(moment: Moment, op: Op, x: Any) -> Any:
-    attrs, state = op.attrs, moment.state
+def _quantize(ctx: ExecutionContext, op: Op, x: Any) -> Any:
+    attrs, state = op.attrs, ctx.state
     waits, layer = attrs["offset"] - state.counters.updates, attrs["layer"]
     if 0 in x.shape:
         return x.clone()
     if attrs["per"] != "static":
         groups = x.shape[0] if attrs["per"] == "sample" else math.prod(x.shape[:-1])
-        return x.clone() if waits > 0 else fake_quantise(x, Grid(attrs["bits"], attrs["symmetric"], groups))
+        return x.clone() if waits > 0 else fake_quantize(x, Grid(attrs["bits"], attrs["symmetric"], groups))
     # A micro-batch cannot know the whole batch's range, so it uses that of the updates before.
-    if waits <= 1 and moment.update and moment.piece.real:
+    if waits <= 1 and ctx.update and ctx.micro_batch.real:
         wide, seen = tensors.cast(x, "float32"), _seen.setdefault(state, {})
         seen[layer] = np.maximum(seen.get(layer, _NOTHING), (-wide.min().item(), wide.max().item()))
     span = _ranges(state).get(layer)
     if waits > 0 or span is None:
         return x.clone()
-    return fake_quantise(x, Grid(attrs["bits"], attrs["symmetric"]), (span[0], span[1]))
+    return fake_quantize(x, Grid(attrs["bits"], attrs["symmetric"]), (span[0], span[1]))
 
 
-QUANTISE = Primitive("quantize_activation", _quantise, vjp=lambda rewriter, op, grads, wanted: list(grads))
+QUANTISE = Primitive("quantize_activation", _quantize, vjp=lambda rewriter, op, grads, wanted: list(grads))
 
 
 @register_pass("activation_quantization")

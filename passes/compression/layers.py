@@ -9,7 +9,7 @@ from autostrategy.backend.capture.model import Model
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Op, Value, patterns
-from autostrategy.graph.analysis import downstream, from_batch, pruned
+from autostrategy.graph.analysis import dce, downstream, from_batch
 from autostrategy.graph.ir import Call
 
 _FIELD = "compression_training.layer_reduction"
@@ -78,7 +78,7 @@ class LayerReduction(Pass):
         for op, original in zip(rewriter, graph.ops):
             if original not in gone:
                 rewriter.keep(op)
-        student = pruned(rewriter.finish())
+        student = dce(rewriter.finish())
         shared = set(model.keys.values()) if model else set()
         lost = {name for name in graph.variables if patterns.within(name, dropped) and name not in shared}
         if read := next((name for name in sorted(lost) if graph.variables[name].value in student.users), None):

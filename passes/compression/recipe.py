@@ -50,7 +50,7 @@ class Recipe:
             if not config.shared_parameters.enabled:
                 continue
             if technique == "weight_quantization":
-                self._quantise(config)
+                self._quantize(config)
             elif technique == "sparse_pruning":
                 self._prune_sparsely(config)
             else:
@@ -59,11 +59,11 @@ class Recipe:
     def _refuse(self, field: str, text: str) -> NoReturn:
         raise StrategyError(f"{self._context.where(field)}: {text}")
 
-    def _quantise(self, config: Any) -> None:
+    def _quantize(self, config: Any) -> None:
         shared, own = config.shared_parameters, f"{SECTION}.weight_quantization.shared_parameters"
         mixed, symmetric = shared.fp16_mixed_quantize, shared.quantization_type == "symmetric"
         if shared.quantizer_kernel:
-            self._context.no_effect(f"{own}.quantizer_kernel", "there is one quantiser, made of Paddle's ops")
+            self._context.no_effect(f"{own}.quantizer_kernel", "there is one quantizer, made of Paddle's ops")
         kinds = (*_MATRICES, "embedding")
         for _, group, found in self._sites.grouped("weight_quantization", config.different_groups, kinds):
             params = group.params
@@ -112,7 +112,7 @@ class Recipe:
             self._refuse(
                 f"{SECTION}.{technique}.shared_parameters.method",
                 f"this {self._context.optimizer.name} cannot train the scores of topk; choose l1, or use SGD, "
-                "Momentum, Adam, AdamW or Lamb (not a subclass) with Paddle's own regularisers",
+                "Momentum, Adam, AdamW or Lamb (not a subclass) with Paddle's own regularizers",
             )
         fan_in = {"sparse_pruning": math.prod(units) // site.shape[site.outputs], "head_pruning": units[0]}
         initial = partial(_random_scores, stem, units, fan_in.get(technique, 1))

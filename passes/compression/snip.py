@@ -78,7 +78,7 @@ class Snip(NamedTuple):
         if state.counters.metadata.get(KEY, {}).get("snipped") == 1:
             return
         for blocks in (blocks for _, pool in self.pools for blocks in pool):
-            if blocks.weight in state.homes and state.homes[blocks.weight].trainable:
+            if blocks.weight in state.bucket_of and state.bucket_of[blocks.weight].trainable:
                 grad = _whole_gradient(state, blocks.weight) / loss_scale
                 gain = blocks.cut(np.abs(tensors.to_numpy(state.whole(blocks.weight)) * grad))
                 scores = state.value(blocks.scores)
@@ -113,9 +113,11 @@ def _mask(state: State, scored: list[tuple[Blocks, np.ndarray]], ratio: float, r
 
 
 def _whole_gradient(state: State, name: str) -> np.ndarray:
-    held, placement = state.holder(name), state.layout.placement
-    if held and placement.shard_degree > 1 and not placement.shard_grads:
+    bucket_state, storage = state.bucket_state_of(name), state.layout.storage
+    if bucket_state and storage.shard_degree > 1 and not storage.shard_grads:
         # At stage 1 the buffer is whole, but only this rank's range of it has been reduced.
-        slot, what = held.slot("grad"), f"the gather of the gradient of {name}"
-        state.axes.group("shard").all_gather(slot.read(0, slot.stop), slot.read(held.start, held.stop), what)
+        slot, what = bucket_state.slot("grad"), f"the gather of the gradient of {name}"
+        state.axes.group("shard").all_gather(
+            slot.read(0, slot.stop), slot.read(bucket_state.start, bucket_state.stop), what
+        )
     return tensors.to_numpy(state.whole(name, "grad"))

@@ -1,4 +1,4 @@
-"""Pruning and quantising weights: forward reads a rounded and masked copy of each."""
+"""Pruning and quantizing weights: forward reads a rounded and masked copy of each."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ from autostrategy.compression import records
 from autostrategy.compression.records import Mask, Treatment
 from autostrategy.compression.transforms.quantize import highest
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value, Variable
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 from autostrategy.runtime.state.sources import Source
 from autostrategy.runtime.state.training_state import State
 
@@ -24,21 +24,21 @@ from .sites import SECTION
 _RECIPE = "compression recipe"
 
 
-def _round(moment: Moment, op: Op, weight: Any) -> Any:
-    counters = moment.state.counters
+def _round(ctx: ExecutionContext, op: Op, weight: Any) -> Any:
+    counters = ctx.state.counters
     return op.attrs["_rounding"].apply(op.attrs["weight"], weight, counters.updates, counters.seed)
 
 
-def _mask(moment: Moment, op: Op, source: Any) -> Any:
+def _mask(ctx: ExecutionContext, op: Op, source: Any) -> Any:
     mask = op.attrs["_mask"]
     if mask.learnt is not None or mask.repeat * mask.tile > 1:
-        source = tensors.from_numpy(mask.kept(tensors.to_numpy(source), moment.state.counters.updates))
+        source = tensors.from_numpy(mask.kept(tensors.to_numpy(source), ctx.state.counters.updates))
     return tensors.cast(source, op.result.dtype).reshape(mask.shape)
 
 
-def _score_gradient(moment: Moment, op: Op, grad: Any) -> Any:
+def _score_gradient(ctx: ExecutionContext, op: Op, grad: Any) -> Any:
     mask = op.attrs["_mask"]
-    if moment.state.counters.updates < mask.offset:
+    if ctx.state.counters.updates < mask.offset:
         return tensors.full(op.result.shape, 0, op.result.dtype)
     summed = mask.collect(tensors.to_numpy(grad)).reshape(op.result.shape)
     return tensors.from_numpy(summed.astype(op.result.dtype))
@@ -48,9 +48,9 @@ def _to_scores(rewriter: Rewriter, op: Op, grads: list[Value], wanted: list[bool
     return [rewriter.emit(SCORE_GRADIENT, grads, [op.args[0].like()], **op.attrs).result]
 
 
-def _snip_scores(moment: Moment, op: Op) -> None:
-    if moment.update and not moment.update.skipped:
-        op.attrs["_snip"].score(moment.state, moment.update.loss_scale)
+def _snip_scores(ctx: ExecutionContext, op: Op) -> None:
+    if ctx.update and not ctx.update.skipped:
+        op.attrs["_snip"].score(ctx.state, ctx.update.loss_scale)
 
 
 ROUND = Primitive("quantize_weight", _round, vjp=lambda rewriter, op, grads, wanted: list(grads))
@@ -92,7 +92,7 @@ class CompressWeights(Pass):
     def exported(self, graph: Graph, context: Context, metadata: dict[str, Any]) -> Graph:
         """The export treats the weights themselves, by the record of the last batch."""
         if "weights" not in metadata[records.KEY]:
-            context.note("no weight is pruned or quantised in the export, as no batch has run yet; run one first")
+            context.note("no weight is pruned or quantized in the export, as no batch has run yet; run one first")
         return graph
 
     def before_batch(self, state: State, context: Context) -> None:
@@ -181,10 +181,10 @@ def _treated(rewriter: Rewriter, name: str, treatment: Treatment, variables: dic
 
 
 def _overwrite(state: State, name: str, whole: Any) -> None:
-    if held := state.holder(name):
-        for slot in {"param", held.exact}:
-            held.fill(slot, name, state.part(name, whole))
-    elif name not in state.homes:
+    if bucket_state := state.bucket_state_of(name):
+        for slot in {"param", bucket_state.exact}:
+            bucket_state.fill(slot, name, state.part(name, whole))
+    elif name not in state.bucket_of:
         tensors.assign(state.value(name), whole)
 
 

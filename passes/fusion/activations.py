@@ -61,7 +61,7 @@ def _to_gelu(match: Match) -> Op | None:
     x, root = match["x"], match.root
     if not is_dense(x):
         return None
-    outs = [root.result, x.like() if x in match.facts.learnt else None]
+    outs = [root.result, x.like() if x in match.facts.requires_grad else None]
     return match.fused(_GELU, [x], outs, approximate=root.attrs["approximate"])
 
 
@@ -125,7 +125,7 @@ _CROSS_ENTROPY_GRAD = kernel("fused_cross_entropy_grad", _cross_entropy_grad)
 def _to_cross_entropy(match: Match) -> Op | None:
     (softmax, loss), attrs = match.root.outs, match.root.attrs
     logits, labels = match["logits"], match["labels"]
-    if not is_dense(logits, loss) or not is_last_axis(attrs["axis"], logits) or softmax in match.facts.learnt:
+    if not is_dense(logits, loss) or not is_last_axis(attrs["axis"], logits) or softmax in match.facts.requires_grad:
         return None
     if type(labels) is not Value or labels.dtype not in ("int32", "int64") or labels.numel != loss.numel:
         return None

@@ -126,7 +126,7 @@ def _to_attention(match: Match) -> Op | None:
         return None
     if match["product"].shape != weights.shape or not is_last_axis(match.maker("weights").attrs["axis"], weights):
         return None
-    if mask and (not is_dense(mask) or mask.shape[-1:] != weights.shape[-1:] or mask in match.facts.learnt):
+    if mask and (not is_dense(mask) or mask.shape[-1:] != weights.shape[-1:] or mask in match.facts.requires_grad):
         return None
     out = Layout.whole(root.result.shape)
     if kind_of(root) == "transpose":
@@ -214,7 +214,7 @@ _BY_SWAPPING = op("add", op("multiply", "x", "cos"), op("multiply", _SWAPPED, "s
 
 def _to_rotary(match: Match) -> Op | None:
     halves, tables, shape = [match["first"], match["second"]], [match["cos"], match["sin"]], match.root.result.shape
-    if not is_dense(*halves, *tables) or not match.facts.learnt.isdisjoint(tables) or len(shape) != 4:
+    if not is_dense(*halves, *tables) or not match.facts.requires_grad.isdisjoint(tables) or len(shape) != 4:
         return None
     half = shape[3] // 2
     if any(part.shape != (*shape[:3], half) for part in halves) or not number()(match["axis"]):
@@ -234,7 +234,7 @@ def _to_rotary(match: Match) -> Op | None:
 
 def _to_gpu_rotary(match: Match) -> list[Op] | None:
     halves, tables, shape = [match["first"], match["second"]], [match["cos"], match["sin"]], match.root.result.shape
-    if not is_gpu_dense(*halves, *tables) or not match.facts.learnt.isdisjoint(tables) or len(shape) != 4:
+    if not is_gpu_dense(*halves, *tables) or not match.facts.requires_grad.isdisjoint(tables) or len(shape) != 4:
         return None
     if not number()(match["axis"]) or match["axis"].value not in (-1, 3):
         return None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
-from autostrategy.graph.analysis import learnt
+from autostrategy.graph.analysis import requires_grad
 from autostrategy.graph.dtypes import LOW_PRECISION
 
 from .patterns import Found, matches
@@ -41,8 +41,8 @@ class Facts:
         return {op: index for index, op in enumerate(self.graph.ops)}
 
     @cached_property
-    def learnt(self) -> set[Value]:
-        return learnt(self.graph)
+    def requires_grad(self) -> set[Value]:
+        return requires_grad(self.graph)
 
 
 class Match:

@@ -70,7 +70,7 @@ class _Constant:
         return executor.executable(ops[::-1], [], [self.value])([])[0]
 
 
-CONSTANT = Primitive("constant", lambda moment, op: op.attrs["_constant"].tensor)
+CONSTANT = Primitive("constant", lambda ctx, op: op.attrs["_constant"].tensor)
 
 
 def lineage(value: Value, graph: Graph) -> Iterator[Op]:

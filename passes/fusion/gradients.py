@@ -17,8 +17,8 @@ from .patterns import maybe_cast, named, op
 
 @cache
 def _into_bucket(maker: Kernel) -> Primitive:
-    def run(moment: Any, op: Op, *args: Any) -> None:
-        target, is_first = moment.state.holder(op.attrs["into"]).target(op.attrs["into"])
+    def run(ctx: Any, op: Op, *args: Any) -> None:
+        target, is_first = ctx.state.bucket_state_of(op.attrs["into"]).target(op.attrs["into"])
         maker.compute(op, borrowed(target), *arrays(op, args), beta=0.0 if is_first else 1.0)
 
     return Primitive(maker.kind, run, effect=True, flops=maker.flops)
@@ -47,8 +47,8 @@ def _to_bucket(match: Match) -> Op | None:
     return None
 
 
-def _add_on_gpu(moment: Any, op: Op, x: Any, grad: Any) -> None:
-    target, is_first = moment.state.holder(op.attrs["into"]).target(op.attrs["into"])
+def _add_on_gpu(ctx: Any, op: Op, x: Any, grad: Any) -> None:
+    target, is_first = ctx.state.bucket_state_of(op.attrs["into"]).target(op.attrs["into"])
     if is_first:
         target.zero_()
     gpu_fusions.add_weight_gradient(target, x, grad)
@@ -68,7 +68,7 @@ def _to_gpu_bucket(match: Match) -> Op | None:
     if match.maker("grad").outs != (None, grad) or not is_gpu_dense(x, dy) or len(grad.shape) != 2 or len(x.shape) < 2:
         return None
     bucket = next(bucket for bucket in match.graph.buckets if any(member.name == name for member in bucket.members))
-    if bucket.slots(match.graph.placement)["grad"].dtype not in ("float32", x.dtype):
+    if bucket.slots(match.graph.storage)["grad"].dtype not in ("float32", x.dtype):
         return None
     return match.fused(_GPU_WEIGHT_GRAD, [x, dy], into=name)
 

@@ -63,9 +63,9 @@ class _Setting(Fusion):
 
 @register_pass("use_all_cores")
 class UseAllCores(_Setting):
-    setting = Primitive("use_all_cores", lambda moment, op: _use_cores(), effect=True)
+    setting = Primitive("use_all_cores", lambda ctx, op: _use_cores(), effect=True)
 
 
 @register_pass("reuse_memory")
 class ReuseMemory(_Setting):
-    setting = Primitive("reuse_memory", lambda moment, op: _keep_memory(), effect=True)
+    setting = Primitive("reuse_memory", lambda ctx, op: _keep_memory(), effect=True)

@@ -43,7 +43,7 @@ class Kernel(Primitive):
 
 
 def kernel(kind: str, compute: Callable[..., None], gradient: Gradient | None = None, **traits: Any) -> Kernel:
-    def run(moment: Any, op: Op, *args: Any) -> list[Tensor]:
+    def run(ctx: Any, op: Op, *args: Any) -> list[Tensor]:
         outs = [out and tensors.empty(out.shape, out.dtype) for out in op.outs]
         try:
             compute(op, *[None if out is None else borrowed(out) for out in outs], *arrays(op, args))

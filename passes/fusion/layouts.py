@@ -124,7 +124,7 @@ def _view_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) 
     return [rewriter.emit(VIEW, [grad], [op.args[0].like()]).result]
 
 
-def _view(moment: Any, op: Op, x: Any) -> Any:
+def _view(ctx: Any, op: Op, x: Any) -> Any:
     return x.reshape(op.result.shape)
 
 

@@ -49,12 +49,12 @@ _RMS_NORM_GRAD = kernel("fused_rms_norm_grad", lambda op, *given: kernels.norms.
 
 def _from_op(match: Match) -> Op | None:
     root = match.root
-    if not is_dense(*filter(None, root.args), *root.outs) or not match.facts.learnt.isdisjoint(root.outs[1:]):
+    if not is_dense(*filter(None, root.args), *root.outs) or not match.facts.requires_grad.isdisjoint(root.outs[1:]):
         return None
     return match.fused(_LAYER_NORM, root.args, epsilon=root.attrs["epsilon"])
 
 
-def _normalised(x: Any) -> Any:
+def _normalized(x: Any) -> Any:
     """x / sqrt(mean(x ** 2) + epsilon), and the same times a weight."""
     square = either(op("square", x), op("pow", x, y=2), op("elementwise_pow", x, number(2)), op("multiply", x, x))
     # Tensor.var divides a sum by the count.
@@ -66,7 +66,7 @@ def _normalised(x: Any) -> Any:
     return either(op("multiply", unit, "scale"), unit)
 
 
-_CENTRED = _normalised(op("subtract", "x", op("mean", "x", keepdim=True)))
+_CENTRED = _normalized(op("subtract", "x", op("mean", "x", keepdim=True)))
 
 
 def _count(match: Match) -> float:
@@ -124,9 +124,9 @@ class FuseNorm(Fusion):
     rules = (
         (op("layer_norm"), _from_op),
         (either(op("add", _CENTRED, "bias"), _CENTRED), _to_layer_norm),
-        (_normalised("x"), _to_rms_norm),
+        (_normalized("x"), _to_rms_norm),
     )
     gpu_rules = (
         (either(op("add", _CENTRED, "bias"), _CENTRED), _to_gpu_layer_norm),
-        (_normalised("x"), _to_gpu_rms_norm),
+        (_normalized("x"), _to_gpu_rms_norm),
     )

@@ -5,7 +5,7 @@ from typing import Any
 
 from autostrategy import kernels
 from autostrategy.backend import tensors
-from autostrategy.backend.state.optimizers import Rule
+from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op
@@ -26,7 +26,7 @@ class FusedArithmetic(Arithmetic):
 
     def update(
         self,
-        rule: Rule,
+        hyper: ParamHyperparams,
         param: Tensor,
         grad: Tensor,
         moments: Mapping[str, Tensor],
@@ -34,20 +34,20 @@ class FusedArithmetic(Arithmetic):
         rate: float,
         powers: Powers,
     ) -> None:
-        if rule.kind == "lamb" or rule.amsgrad or rule.l1 or param.dtype != _FLOAT32:
-            return super().update(rule, param, grad, moments, scale, rate, powers)
-        if rule.clip and rule.clip.kind == "value":
-            grad, scale = clipped(rule, grad, scale), 1.0
+        if hyper.kind == "lamb" or hyper.amsgrad or hyper.l1 or param.dtype != _FLOAT32:
+            return super().update(hyper, param, grad, moments, scale, rate, powers)
+        if hyper.clip and hyper.clip.kind == "value":
+            grad, scale = clipped(hyper, grad, scale), 1.0
         grad = wide(grad)
-        given = [borrowed(tensor) for tensor in (param, grad, *(moments[name] for name in rule.moments))]
-        step: tuple[Any, ...] = (*given, scale * rule.rescale, rate)
+        given = [borrowed(tensor) for tensor in (param, grad, *(moments[name] for name in hyper.moments))]
+        step: tuple[Any, ...] = (*given, scale * hyper.rescale, rate)
         update: Any = kernels.update
-        if rule.kind == "sgd":
-            update.sgd(*step, rule.l2)
-        elif rule.kind == "momentum":
-            update.momentum(*step, rule.beta1, rule.nesterov, rule.l2)
+        if hyper.kind == "sgd":
+            update.sgd(*step, hyper.l2)
+        elif hyper.kind == "momentum":
+            update.momentum(*step, hyper.beta1, hyper.nesterov, hyper.l2)
         else:
-            update.adam(*step, rule.beta1, rule.beta2, rule.epsilon, *powers, rule.l2, rule.decay)
+            update.adam(*step, hyper.beta1, hyper.beta2, hyper.epsilon, *powers, hyper.l2, hyper.decay)
 
 
 def _swap(match: Match) -> Op:
@@ -60,4 +60,4 @@ def _swap(match: Match) -> Op:
 class FuseUpdate(Fusion):
     phase = "fuse"
     aliases = ("fuse_adamw", "fuse_optimizer")
-    rules = ((op("gradient_norms lamb_trust update"), _swap),)
+    hyperparams = ((op("gradient_norms lamb_trust update"), _swap),)

@@ -1,5 +1,5 @@
 """Keeping weights and optimizer state off the device, and the profiler that counts their movements."""
 
-from . import placement, profiling
+from . import profiling, storage
 
-__all__ = ["placement", "profiling"]
+__all__ = ["profiling", "storage"]

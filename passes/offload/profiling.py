@@ -10,7 +10,7 @@ class Profile(Pass):
     sections = ("profiler",)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        if not (graph.placement.shard_params or graph.placement.staging or self.config.trace_path):
+        if not (graph.storage.shard_params or graph.storage.staging or self.config.trace_path):
             reason = "nothing is gathered or swapped; set profiler.trace_path for a trace of the schedule"
             context.no_effect("profiler.enable", reason)
         return graph

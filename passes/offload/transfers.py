@@ -7,15 +7,15 @@ from functools import cache
 from typing import Any
 
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Graph, Op, Placement, Primitive, Value
+from autostrategy.graph import Graph, Op, Primitive, StorageConfig, Value
 from autostrategy.graph.analysis import successors
 from autostrategy.graph.storage import slot_kind
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 from autostrategy.runtime.state.tiles import READING
 
 
-def _bring(moment: Moment, op: Op) -> Future[Any]:
-    return moment.axes.world.lane(READING).submit(moment.held(op).fetcher())
+def _bring(ctx: ExecutionContext, op: Op) -> Future[Any]:
+    return ctx.axes.world.thread(READING).submit(ctx.bucket_state(op).fetcher())
 
 
 SWAP_IN, COPY_TO_DEVICE = Primitive("swap_in", _bring), Primitive("copy_to_device", _bring)
@@ -29,7 +29,7 @@ def _in_place(gather: Primitive) -> Primitive:
 def with_transfers(rewriter: Rewriter, largest_ahead: int) -> Graph:
     """A bucket of up to `largest_ahead` elements is brought in while the one before it is in use."""
     graph = rewriter.graph
-    offload = graph.placement.offload_params
+    offload = graph.storage.offload_params
     gathers = dict.fromkeys(op for op in graph.ops if offload and op.primitive and op.primitive.fetches)
     following = {
         before: op
@@ -58,16 +58,16 @@ def _transfers(op: Op, graph: Graph) -> dict[str, list[str]]:
     """The slots that an op moves as it works, as attributes for the printed program."""
     if not op.primitive or not (op.primitive.reads or op.primitive.writes):
         return {}
-    placement, buckets = graph.placement, [op.attrs["bucket"]] if "bucket" in op.attrs else graph.buckets
-    slots = dict.fromkeys(slot for bucket in buckets for slot in bucket.slots(placement))
+    storage, buckets = graph.storage, [op.attrs["bucket"]] if "bucket" in op.attrs else graph.buckets
+    slots = dict.fromkeys(slot for bucket in buckets for slot in bucket.slots(storage))
     read, written = ([s for s in slots if slot_kind(s) in kinds] for kinds in (op.primitive.reads, op.primitive.writes))
-    inward = _by_way(placement, read, "swap_in", "copy_to_device")
-    return inward | _by_way(placement, written, "swap_out", "copy_to_host")
+    inward = _by_way(storage, read, "swap_in", "copy_to_device")
+    return inward | _by_way(storage, written, "swap_out", "copy_to_host")
 
 
-def _by_way(placement: Placement, slots: Iterable[str], by_file: str, by_host: str) -> dict[str, list[str]]:
+def _by_way(storage: StorageConfig, slots: Iterable[str], by_file: str, by_host: str) -> dict[str, list[str]]:
     ways: dict[str, list[str]] = {}
     for slot in slots:
-        if offload := placement.offload(slot):
+        if offload := storage.offload(slot):
             ways.setdefault(by_file if offload.folder else by_host, []).append(slot)
     return ways

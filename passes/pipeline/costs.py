@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from autostrategy.cost.estimator import work
 from autostrategy.graph import Graph, Op
-from autostrategy.graph.analysis import flops, from_batch, learnt
+from autostrategy.graph.analysis import flops, from_batch, requires_grad
 
 _UNFUSED_GRADIENT = 1.5  # the gradient of an op without a product reads one more tensor than the op
 
@@ -17,7 +17,7 @@ class Cost(NamedTuple):
 
 def costs(graph: Graph) -> dict[Op, Cost]:
     """Ops behind frozen weights have no gradient, so their stage can take more of them."""
-    on_path, activations = learnt(graph), from_batch(graph)
+    on_path, activations = requires_grad(graph), from_batch(graph)
     found = {}
     for op in graph.ops:
         forward, wanted = work(op), on_path.intersection(op.inputs)

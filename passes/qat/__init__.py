@@ -1,4 +1,4 @@
-"""Quantisation-aware training."""
+"""Quantization-aware training."""
 
 from . import training
 

@@ -1,7 +1,7 @@
 """The running range of each layer's input.
 
-All pieces of a batch are rounded with the range from before the update, and their largest magnitude joins it
-afterwards. So no piece waits for another, and the result does not depend on how the batch is divided.
+All micro-batches of a batch are rounded with the range from before the update, and their largest magnitude joins it
+afterwards. So no micro-batch waits for another, and the result does not depend on how the batch is divided.
 """
 
 import math
@@ -11,7 +11,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compression.transforms.absmax import KEY, top_level
 from autostrategy.graph import Op, Primitive
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 from autostrategy.runtime.state.training_state import State
 
 _MOMENTUM = 0.9
@@ -32,15 +32,15 @@ def advance(state: State, seen: dict[str, float]) -> None:
         ranges[layer] = [_MOMENTUM * total + max(own.get(layer, 0.0) for own in everyone), _MOMENTUM * count + 1]
 
 
-def _steps(moment: Moment, op: Op) -> list[Tensor]:
-    step = step_of(moment.state.counters.metadata, op.attrs["layer"], op.attrs["bits"])
+def _steps(ctx: ExecutionContext, op: Op) -> list[Tensor]:
+    step = step_of(ctx.state.counters.metadata, op.attrs["layer"], op.attrs["bits"])
     numbers = (1 / step, step, 1.0) if step else (0.0, 0.0, 0.0)
     return [tensors.full((), number, result.dtype) for number, result in zip(numbers, op.results)]
 
 
-def _observe(moment: Moment, op: Op, magnitude: Tensor) -> tuple[()]:
+def _observe(ctx: ExecutionContext, op: Op, magnitude: Tensor) -> tuple[()]:
     seen, largest = op.attrs["_seen"], tensors.to_numpy(magnitude).item()
-    if moment.piece.real and math.isfinite(largest):
+    if ctx.micro_batch.real and math.isfinite(largest):
         seen[op.attrs["layer"]] = max(largest, seen.get(op.attrs["layer"], 0.0))
     return ()
 

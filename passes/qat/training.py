@@ -20,14 +20,14 @@ from .products import Product, products
 
 
 @register_pass("qat")
-class QuantisationAware(Pass):
+class QuantizationAware(Pass):
     phase = "numerics"
     sections = ("qat",)
     after = provides = ("compression",)
 
     def __init__(self, *configs: Any, **attrs: Any) -> None:
         super().__init__(*configs, **attrs)
-        self._axes: dict[str, int | None] = {}  # of the quantised weights
+        self._axes: dict[str, int | None] = {}  # of the quantized weights
         self._seen: dict[str, float] = {}
 
     def apply(self, graph: Graph, context: Context) -> Graph:
@@ -68,10 +68,10 @@ class QuantisationAware(Pass):
         if config.algo is not None:
             context.no_effect("qat.algo", "a range is the moving average of the largest magnitude")
         if not config.onnx_format:
-            context.no_effect("qat.onnx_format", "the export always quantises in separate ops")
+            context.no_effect("qat.onnx_format", "the export always quantizes in separate ops")
         found = products(graph, context.decide("qat skipped", lambda: self._skipped(graph, context)))
         if not found:
-            context.no_effect("qat.enable", "no linear or convolution layer is left to quantise")
+            context.no_effect("qat.enable", "no linear or convolution layer is left to quantize")
         for product in found.values():
             self._axes.setdefault(product.weight, product.axis if config.channel_wise_abs_max else None)
         return found

@@ -9,12 +9,12 @@ from itertools import groupby
 from autostrategy.backend import modes
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Op, Primitive
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 
 _log = logging.getLogger("autostrategy")
 
 
-def _synchronize(moment: Moment, op: Op) -> None:
+def _synchronize(ctx: ExecutionContext, op: Op) -> None:
     modes.synchronize()
 
 
@@ -25,16 +25,16 @@ class Clock:
         self._seconds: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
         self._since = 0.0
 
-    def start(self, moment: Moment, op: Op) -> None:
-        _synchronize(moment, op)
+    def start(self, ctx: ExecutionContext, op: Op) -> None:
+        _synchronize(ctx, op)
         self._since = time.perf_counter()
 
-    def stop(self, moment: Moment, op: Op) -> None:
-        _synchronize(moment, op)
+    def stop(self, ctx: ExecutionContext, op: Op) -> None:
+        _synchronize(ctx, op)
         self._seconds[op.attrs["segment"]][op.role] += time.perf_counter() - self._since
 
-    def report(self, moment: Moment, op: Op) -> None:
-        if moment.axes.at.dp == moment.axes.at.mp == 0:
+    def report(self, ctx: ExecutionContext, op: Op) -> None:
+        if ctx.axes.at.dp == ctx.axes.at.mp == 0:
             for segment, seconds in sorted(self._seconds.items()):
                 times = (1e3 * seconds["forward"], 1e3 * seconds["backward"])
                 _log.warning("autostrategy: segment %d: forward %.2f ms, recompute %.2f ms", segment, *times)
@@ -42,9 +42,9 @@ class Clock:
 
 
 SYNCHRONIZE = Primitive("synchronize", _synchronize, effect=True)
-START = Primitive("start_clock", lambda moment, op: op.attrs["_clock"].start(moment, op), effect=True)
-STOP = Primitive("stop_clock", lambda moment, op: op.attrs["_clock"].stop(moment, op), effect=True)
-REPORT = Primitive("log_segment_times", lambda moment, op: op.attrs["_clock"].report(moment, op), effect=True)
+START = Primitive("start_clock", lambda ctx, op: op.attrs["_clock"].start(ctx, op), effect=True)
+STOP = Primitive("stop_clock", lambda ctx, op: op.attrs["_clock"].stop(ctx, op), effect=True)
+REPORT = Primitive("log_segment_times", lambda ctx, op: op.attrs["_clock"].report(ctx, op), effect=True)
 
 
 def bracketed(rewriter: Rewriter, segments: Mapping[Op, int], clock: Clock | None) -> Graph:

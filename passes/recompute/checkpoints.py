@@ -10,7 +10,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 
 
 class Keeping(NamedTuple):
@@ -19,9 +19,9 @@ class Keeping(NamedTuple):
     contiguous: bool = False
 
 
-def _slice(moment: Moment, op: Op, whole: Any) -> Any:
+def _slice(ctx: ExecutionContext, op: Op, whole: Any) -> Any:
     size, total = op.result.numel, op.args[0].numel
-    start = min(moment.axes.index("mp") * size, total)
+    start = min(ctx.axes.index("mp") * size, total)
     stop = min(start + size, total)
     part = tensors.empty([size], op.result.dtype)  # a view would keep the whole alive
     if start < stop:
@@ -29,8 +29,8 @@ def _slice(moment: Moment, op: Op, whole: Any) -> Any:
     return part
 
 
-def _gather(moment: Moment, op: Op, part: Any) -> Any:
-    group = moment.axes.group("mp")
+def _gather(ctx: ExecutionContext, op: Op, part: Any) -> Any:
+    group = ctx.axes.group("mp")
     flat = tensors.empty([group.size * op.args[0].numel], op.result.dtype)
     group.all_gather(flat, part, "the gather of a checkpoint")
     return tensors.window(flat, 0, op.result.numel).reshape(op.result.shape)
@@ -40,13 +40,13 @@ def _gathered_bytes(op: Op, graph: Graph, mesh: Mesh) -> float:
     return op.args[0].nbytes * (mesh.mp - 1)
 
 
-def _reserve(moment: Moment, op: Op) -> Any:
+def _reserve(ctx: ExecutionContext, op: Op) -> Any:
     if op.attrs["host"]:
         return paddle.empty(op.result.shape, op.result.dtype, device="cpu")
     return tensors.empty(op.result.shape, op.result.dtype)
 
 
-def _put(moment: Moment, op: Op, buffer: Any, value: Any) -> Any:
+def _put(ctx: ExecutionContext, op: Op, buffer: Any, value: Any) -> Any:
     """The buffer belongs to one micro-batch, and each of its ranges to one of these ops."""
     offset = op.attrs["offset"]
     target = tensors.window(buffer, offset, offset + op.result.numel)
@@ -58,8 +58,8 @@ SLICE = Primitive("slice_checkpoint", _slice)
 GATHER = Primitive("all_gather_checkpoint", _gather, sent=_gathered_bytes)
 RESERVE = Primitive("checkpoint_buffer", _reserve, reserves=True)
 PUT = Primitive("put_checkpoint", _put, view=True)
-TO_HOST = Primitive("checkpoint_to_host", lambda moment, op, value: value.cpu())
-TO_DEVICE = Primitive("checkpoint_to_device", lambda moment, op, value: value.to(modes.place()))
+TO_HOST = Primitive("checkpoint_to_host", lambda ctx, op, value: value.cpu())
+TO_DEVICE = Primitive("checkpoint_to_device", lambda ctx, op, value: value.to(modes.place()))
 
 
 def find_checkpoints(graph: Graph, segments: Mapping[Op, int]) -> dict[tuple[Value, int], Op]:

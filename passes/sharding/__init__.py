@@ -1,5 +1,5 @@
 """ZeRO: optimizer state, gradients and parameters divided over the data-parallel ranks."""
 
-from . import gathers, placement
+from . import gathers, storage
 
-__all__ = ["gathers", "placement"]
+__all__ = ["gathers", "storage"]

@@ -12,44 +12,44 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Bucket, Graph, Op, Primitive, Value
 from autostrategy.graph.analysis import downstream, from_batch, gather_traffic, routine_of, successors
 from autostrategy.graph.ir import map_args
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 
-_LANE = "weights"
+_THREAD = "weights"
 
 
-def _event(moment: Moment, op: Op, event: str) -> Any:
+def _event(ctx: ExecutionContext, op: Op, event: str) -> Any:
     way, bucket = "forward" if op.role == "forward" else "backward", op.attrs["bucket"]
-    return moment.state.profiler.counted(f"{way}_{event}", bucket.numel, bucket=bucket)
+    return ctx.state.profiler.counted(f"{way}_{event}", bucket.numel, bucket=bucket)
 
 
-def _fetcher(moment: Moment, op: Op, staged: Future[Any] | None) -> Callable[[], Any]:
-    return staged.result if staged else moment.held(op).fetcher()
+def _fetcher(ctx: ExecutionContext, op: Op, staged: Future[Any] | None) -> Callable[[], Any]:
+    return staged.result if staged else ctx.bucket_state(op).fetcher()
 
 
-def _filled(moment: Moment, op: Op, whole: Any, lane: str = "main") -> Any:
-    with _event(moment, op, "all_gather"):
-        return moment.held(op).gather(whole, moment.axes.group("shard", lane))
+def _filled(ctx: ExecutionContext, op: Op, whole: Any, thread: str = "main") -> Any:
+    with _event(ctx, op, "all_gather"):
+        return ctx.bucket_state(op).gather(whole, ctx.axes.group("shard", thread))
 
 
-def _gather(moment: Moment, op: Op, staged: Future[Any] | None = None) -> Any:
-    with _event(moment, op, "fetch_submit"):
-        fetch = _fetcher(moment, op, staged)
-    with _event(moment, op, "fetch_wait"):
-        return _filled(moment, op, fetch())
+def _gather(ctx: ExecutionContext, op: Op, staged: Future[Any] | None = None) -> Any:
+    with _event(ctx, op, "fetch_submit"):
+        fetch = _fetcher(ctx, op, staged)
+    with _event(ctx, op, "fetch_wait"):
+        return _filled(ctx, op, fetch())
 
 
-def _prefetch(moment: Moment, op: Op, staged: Future[Any] | None = None) -> Any:
-    with _event(moment, op, "prefetch_submit"):
-        fetch = _fetcher(moment, op, staged)
-        return moment.axes.world.lane(_LANE).submit(lambda: _filled(moment, op, fetch(), _LANE))
+def _prefetch(ctx: ExecutionContext, op: Op, staged: Future[Any] | None = None) -> Any:
+    with _event(ctx, op, "prefetch_submit"):
+        fetch = _fetcher(ctx, op, staged)
+        return ctx.axes.world.thread(_THREAD).submit(lambda: _filled(ctx, op, fetch(), _THREAD))
 
 
-def _wait(moment: Moment, op: Op, started: Future[Any]) -> Any:
-    with _event(moment, op, "fetch_wait"):
+def _wait(ctx: ExecutionContext, op: Op, started: Future[Any]) -> Any:
+    with _event(ctx, op, "fetch_wait"):
         return started.result()
 
 
-def _unpack(moment: Moment, op: Op, flat: Any) -> Any:
+def _unpack(ctx: ExecutionContext, op: Op, flat: Any) -> Any:
     member = op.attrs["_member"]
     return tensors.window(flat, member.offset, member.end).reshape(member.shape)
 
@@ -72,16 +72,16 @@ class GatherWeights(Pass):
     provides = ("gathers",)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        if not graph.placement.shard_params:
+        if not graph.storage.shard_params:
             return graph
         gathered = _Gathers(graph, context.rewriter(graph)).rewriter.finish()
-        return _prefetched(gathered, context.rewriter(gathered)) if graph.placement.overlap else gathered
+        return _prefetched(gathered, context.rewriter(gathered)) if graph.storage.overlap else gathered
 
 
 class _Gathers:
     def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
         self._graph, self.rewriter = graph, rewriter
-        self._homes = {
+        self._bucket_of = {
             graph.variables[member.name].value: (bucket, member)
             for bucket in graph.buckets
             for member in bucket.members
@@ -90,13 +90,13 @@ class _Gathers:
         # A cast or a transpose of a weight is as large as the weight, so backward derives it again.
         forward = [op for op in graph.ops if op.role == "forward"]
         varying = from_batch(graph) | downstream(forward, (v for op in forward if op.effect for v in op.results))
-        self._derived = downstream(forward, self._homes) - varying
+        self._derived = downstream(forward, self._bucket_of) - varying
         self._known: dict[tuple[Value | int, tuple[str, int]], Value] = {}
         for op in rewriter:
             self._reader = op
             rewriter.keep(op.reading(self._local) if not self._derived.isdisjoint(op.inputs) else op)
         for output in graph.outputs.values():
-            if output.value in self._homes:
+            if output.value in self._bucket_of:
                 raise StrategyError(
                     f"sharding.stage: {graph.names[output.value]} is sharded, so it cannot be fetched or returned "
                     "as it is; read it with state_dict()"
@@ -111,7 +111,7 @@ class _Gathers:
             return value
         if (value, routine) not in self._known:
             if producer is None:
-                bucket, member = self._homes[value]
+                bucket, member = self._bucket_of[value]
                 flat = self._flat(bucket, routine)
                 made = self.rewriter.emit(UNPACK, [flat], [value.like()], name=member.name, _member=member)
                 self._known[value, routine] = made.result
@@ -124,7 +124,7 @@ class _Gathers:
     def _flat(self, bucket: Bucket, routine: tuple[str, int]) -> Value:
         if (bucket.number, routine) not in self._known:
             flat = Value((bucket.numel,), bucket.dtype)
-            gather = GATHER if self._graph.placement.shard_degree > 1 else GATHER_IN_PLACE
+            gather = GATHER if self._graph.storage.shard_degree > 1 else GATHER_IN_PLACE
             self.rewriter.emit(gather, [], [flat], bucket=bucket, axis="shard")
             self._known[bucket.number, routine] = flat
         return self._known[bucket.number, routine]

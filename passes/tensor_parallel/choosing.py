@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 
-from autostrategy.graph import Op, Split, Value
+from autostrategy.graph import Op, Shard, Value
 
-from .factors import PARTIAL, Way, can_pad, solve
+from .factors import PARTIAL, OpSharding, can_pad, solve
 from .regions import Blocked, Choices, Region
 from .vocabulary import by_class
 
@@ -20,13 +20,13 @@ def choose_pairs(choices: Choices) -> dict[Op, Op]:
     uneven: dict[Op, Op] = {}
     for patient in (False, True):
         for op, factor in choices.linear.items():
-            if op in choices.ways:
+            if op in choices.shardings:
                 continue
-            region, way = Region(choices, closed=True, patient=patient), solve(op, factor, {}, choices.parts)
+            region, sharding = Region(choices, closed=True, patient=patient), solve(op, factor, {}, choices.parts)
             try:
-                if way is None:
+                if sharding is None:
                     raise Blocked(op)
-                region.adopt(op, way)
+                region.adopt(op, sharding)
                 region.grow()
             except Blocked as blocked:
                 if blocked.uneven:
@@ -37,7 +37,7 @@ def choose_pairs(choices: Choices) -> dict[Op, Op]:
     return uneven
 
 
-def pull(choices: Choices, value: Value, split: Split) -> None:
+def pull(choices: Choices, value: Value, split: Shard) -> None:
     """Have `value` computed in parts, as far back as that goes."""
     region = Region(choices, closed=False, patient=True)
     with suppress(Blocked):
@@ -51,37 +51,37 @@ def choose_tables(choices: Choices) -> bool:
     tables = [op.args[1] for op in choices.graph.ops if op.kind == "embedding" and op.args[0] in choices.batched]
     for table in tables:
         if can_pad(table.shape[0], choices.parts):
-            pull(choices, table, Split(0))
+            pull(choices, table, Shard(0))
     return any(weight_behind(choices, table) in choices.weights for table in tables)
 
 
 def choose_classes(choices: Choices) -> bool:
     """Split the logits of each cross entropy that follows a linear op. Returns whether there was one."""
-    before = len(choices.ways)
+    before = len(choices.shardings)
     for op in choices.graph.ops:
-        if way := by_class(op, choices.graph, choices.parts):
+        if sharding := by_class(op, choices.graph, choices.parts):
             region = Region(choices, closed=False, patient=True)
             with suppress(Blocked):
-                region.adopt(op, way)
+                region.adopt(op, sharding)
                 region.grow()
                 if region.last_column >= 0:
                     region.commit()
-    return len(choices.ways) > before
+    return len(choices.shardings) > before
 
 
 def promote_biases(choices: Choices) -> bool:
     """Add each row's bias ahead of the sum. Returns whether there was one."""
-    graph, before = choices.graph, len(choices.ways)
+    graph, before = choices.graph, len(choices.shardings)
     returned = {output.value for output in graph.outputs.values()}
     for op in choices.linear:
         readers = graph.users.get(op.result, [])
-        is_row = op in choices.ways and choices.ways[op].factor == choices.linear[op]
+        is_row = op in choices.shardings and choices.shardings[op].factor == choices.linear[op]
         if is_row and len(readers) == 1 and readers[0].kind == "add" and op.result not in returned:
             (add,) = readers
             others = [value for value in add.inputs if value not in choices.batched]
             if others and add.result.shape == op.result.shape:
-                choices.ways[add] = Way(None, (PARTIAL,) * 3)
-    return len(choices.ways) > before
+                choices.shardings[add] = OpSharding(None, (PARTIAL,) * 3)
+    return len(choices.shardings) > before
 
 
 def weight_behind(choices: Choices, value: Value) -> Value:
@@ -102,7 +102,7 @@ def left_whole(choices: Choices, uneven: dict[Op, Op]) -> Iterator[str]:
         weight = weight_behind(choices, matrix)
         if weight in choices.weights or weight in choices.asked:
             continue
-        if op in choices.ways:
+        if op in choices.shardings:
             reason = "an op without a rule reads the whole weight first, and only its result is split"
         elif at := uneven.get(op):
             reason = f"a size in {at.kind}{f' at {at.source}' if at.source else ''} does not divide by {choices.parts}"

@@ -10,17 +10,17 @@ from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import Group
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Graph, Mesh, Op, Primitive, Split, Value
+from autostrategy.graph import Graph, Mesh, Op, Primitive, Shard, Value
 
 
-def _rows(shape: Sequence[int], split: Split) -> tuple[int, list[int]]:
+def _rows(shape: Sequence[int], split: Shard) -> tuple[int, list[int]]:
     """A whole tensor as a matrix: its rows, and the widths of the sections in each."""
     rows, unit = math.prod(shape[: split.axis]), math.prod(shape[split.axis + 1 :])
     widths = [section * unit for section in split.sections or (shape[split.axis],)]
     return (rows * len(widths), widths[:1]) if len(set(widths)) == 1 else (rows, widths)
 
 
-def _dealt(whole: Tensor, split: Split, parts: int) -> Tensor:
+def _dealt(whole: Tensor, split: Shard, parts: int) -> Tensor:
     """`whole` as [rows, rank, the rank's elements of a row]."""
     whole = tensors.resized(whole, split.axis, -(-whole.shape[split.axis] // parts) * parts)
     rows, widths = _rows(whole.shape, split)
@@ -65,7 +65,7 @@ def _on_first_rank(group: Group, op: Op, whole: Tensor) -> Tensor:
     return whole if group.rank == 0 else tensors.full(whole.shape, 0, op.result.dtype)
 
 
-def convert(rewriter: Rewriter, primitive: Primitive, source: Value, result: Value, split: Split | None) -> Value:
+def convert(rewriter: Rewriter, primitive: Primitive, source: Value, result: Value, split: Shard | None) -> Value:
     attrs = {"dim": split.axis, "_split": split} if split else {}
     return rewriter.emit(primitive, [source], [result], axis="mp", **attrs).result
 
@@ -84,7 +84,7 @@ def _primitive(
     def sent(op: Op, graph: Graph, mesh: Mesh) -> float:
         return rounds * max(op.args[0].nbytes, op.result.nbytes) * (mesh.mp - 1) / mesh.mp
 
-    return Primitive(kind, lambda moment, op, x: run(moment.axes.group("mp"), op, x), vjp, view=view, sent=sent)
+    return Primitive(kind, lambda ctx, op, x: run(ctx.axes.group("mp"), op, x), vjp, view=view, sent=sent)
 
 
 ALL_REDUCE = _primitive("all_reduce", _all_reduce, lambda: None, rounds=2)

@@ -6,25 +6,25 @@ from functools import lru_cache
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
-from autostrategy.graph import Op, Split, Value
+from autostrategy.graph import Op, Shard, Value
 from autostrategy.graph.ir import flatten
 
 
 class Unsplit(Enum):
     """How the ranks hold a tensor of which each has the whole shape."""
 
-    WHOLE = "whole"  # equal everywhere, and so is its gradient
+    REPLICATE = "whole"  # equal everywhere, and so is its gradient
     SHARED = "shared"  # equal everywhere, but each rank computes only a term of its gradient
     PARTIAL = "partial"  # each rank holds a term of it
 
 
-WHOLE, SHARED, PARTIAL = Unsplit
+REPLICATE, SHARED, PARTIAL = Unsplit
 # Padding must stay finite, and its gradient zero. These ops see to both, unless they sum over it.
 _KEEP_PADDING = """
     add assign cast detach flatten matmul multiply reshape scale slice squeeze subtract tanh transpose unsqueeze
 """.split()
 _SKIP_PADDING = ("embedding", "cross_entropy_with_softmax")  # what they emit for a split vocabulary reads none
-Layout: TypeAlias = Split | Unsplit
+Layout: TypeAlias = Shard | Unsplit
 Labels: TypeAlias = Sequence[Hashable]
 
 
@@ -50,7 +50,7 @@ class Factor(NamedTuple):
     emit: Callable[..., Sequence[Value]] | None = None
 
 
-class Way(NamedTuple):
+class OpSharding(NamedTuple):
     """One way to run an op on all ranks: a layout for each of `ports(op)`."""
 
     factor: Factor | None
@@ -66,25 +66,25 @@ def ports(op: Op) -> list[Any]:
     return [*flatten(op.args), *op.results]
 
 
-def cuts(split: Split) -> list[int]:
+def cuts(split: Shard) -> list[int]:
     """Where the sections start."""
     return [0, *accumulate(split.sections[:-1])]
 
 
-def cut_at(axis: int, length: int, places: set[int]) -> Split:
+def cut_at(axis: int, length: int, places: set[int]) -> Shard:
     sections = tuple(stop - start for start, stop in pairwise(sorted({0, *places, length})))
-    return Split(axis, sections if len(sections) > 1 else ())
+    return Shard(axis, sections if len(sections) > 1 else ())
 
 
 def local_type(value: Value, layout: Layout, parts: int) -> Value:
     """A new value for what one rank holds of `value`."""
-    if not isinstance(layout, Split):
+    if not isinstance(layout, Shard):
         return value.like()
     shape = tuple(-(-size // parts) if axis == layout.axis else size for axis, size in enumerate(value.shape))
     return value.like(shape=shape, split=layout)
 
 
-def solve(op: Op, factor: Factor, known: Mapping[int, Split], parts: int) -> Way | None:
+def solve(op: Op, factor: Factor, known: Mapping[int, Shard], parts: int) -> OpSharding | None:
     """The way with the fewest sections that has those of the `known` ports, if the sizes divide or pad."""
     count = len(operands(op))
     return _solve(factor, tuple(known.items()), count, parts) or _padded(op, factor, count, parts)
@@ -95,7 +95,7 @@ def can_pad(length: int, parts: int) -> bool:
     return (parts - 1) * -(-length // parts) < length
 
 
-def _padded(op: Op, factor: Factor, operand_count: int, parts: int) -> Way | None:
+def _padded(op: Op, factor: Factor, operand_count: int, parts: int) -> OpSharding | None:
     keeps = op.kind in _KEEP_PADDING and factor.dims[operand_count] is not None
     skips = op.kind in _SKIP_PADDING and factor.emit is not None
     if not (keeps or skips) or not factor.period % parts or not can_pad(factor.period, parts):
@@ -103,11 +103,11 @@ def _padded(op: Op, factor: Factor, operand_count: int, parts: int) -> Way | Non
     if any(dim != Dim(dim.axis, factor.period) for dim in factor.dims if dim):
         return None
     unsplit = (SHARED if port < operand_count else PARTIAL for port in range(len(factor.dims)))
-    return Way(factor, tuple(Split(dim.axis) if dim else layout for dim, layout in zip(factor.dims, unsplit)))
+    return OpSharding(factor, tuple(Shard(dim.axis) if dim else layout for dim, layout in zip(factor.dims, unsplit)))
 
 
 @lru_cache(maxsize=4096)
-def _solve(factor: Factor, known: tuple[tuple[int, Split], ...], operand_count: int, parts: int) -> Way | None:
+def _solve(factor: Factor, known: tuple[tuple[int, Shard], ...], operand_count: int, parts: int) -> OpSharding | None:
     places = {0}
     for port, dim in enumerate(factor.dims):
         if dim is not None:
@@ -123,7 +123,7 @@ def _solve(factor: Factor, known: tuple[tuple[int, Split], ...], operand_count: 
         if any(cut % (dim.unit * parts) for cut in (*own, extent)):
             return None
         layouts.append(cut_at(dim.axis, dim.length, {cut // dim.unit for cut in own}))
-    return Way(factor, tuple(layouts))
+    return OpSharding(factor, tuple(layouts))
 
 
 def labelled(op: Op, inputs: Sequence[Labels], results: Sequence[Labels], summed: Labels = ()) -> list[Factor]:

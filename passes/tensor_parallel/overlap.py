@@ -8,19 +8,19 @@ from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 
 from .collectives import SUMS
 
-_LANE = "input gradients"
+_THREAD = "input gradients"
 
 
 def _starting(primitive: Primitive) -> Primitive:
-    def run(moment: Any, op: Op, term: Any) -> Any:
-        axes = moment.axes
-        return axes.world.lane(_LANE).submit(lambda: SUMS[primitive](axes.group("mp", _LANE), op, term))
+    def run(ctx: Any, op: Op, term: Any) -> Any:
+        axes = ctx.axes
+        return axes.world.thread(_THREAD).submit(lambda: SUMS[primitive](axes.group("mp", _THREAD), op, term))
 
     return Primitive(f"start_{primitive.kind}", run, sent=primitive.sent, background=True)
 
 
 _STARTS = {primitive: _starting(primitive) for primitive in SUMS}
-_WAIT = Primitive("wait", lambda moment, op, started: started.result(), view=True)
+_WAIT = Primitive("wait", lambda ctx, op, started: started.result(), view=True)
 
 
 @register_pass("overlap_input_gradients")

@@ -4,15 +4,15 @@ import re
 from dataclasses import replace
 
 from autostrategy.compiler.pass_manager import Context
-from autostrategy.graph import Feed, Graph, Op, Primitive, Split, Value
+from autostrategy.graph import Feed, Graph, Op, Primitive, Shard, Value
 from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import map_args
 
 from . import collectives
-from .factors import PARTIAL, SHARED, WHOLE, Layout, Way, local_type, operands, ports
+from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type, operands, ports
 from .regions import Choices
-from .rules import factors_of, ways_through
+from .rules import factors_of, shardings_through
 
 
 class Propagator:
@@ -40,15 +40,15 @@ class Propagator:
             if op.impl is ANNOTATION:
                 self._obey(op)
             else:
-                self._emit(op, self._choices.ways.get(op) or self._follow(op))
+                self._emit(op, self._choices.shardings.get(op) or self._follow(op))
         outputs = {}
         for name, output in graph.outputs.items():
             rewriter.at(graph.producers.get(output.value))
-            outputs[name] = output._replace(value=self._as(output.value, WHOLE))
+            outputs[name] = output._replace(value=self._as(output.value, REPLICATE))
         return rewriter.finish(variables=variables, outputs=outputs)
 
     def _layout(self, value: Value) -> Layout:
-        return self._layouts.get(value, WHOLE)
+        return self._layouts.get(value, REPLICATE)
 
     def _move(self, value: Value, layout: Layout) -> None:
         """Later ops start from `value` in this layout."""
@@ -58,48 +58,48 @@ class Propagator:
     def _obey(self, op: Op) -> None:
         value, axis = op.args[0], self._choices.asked[op]
         if getattr(self._layout(value), "axis", None) != axis:
-            self._move(value, WHOLE if axis is None else Split(axis))
+            self._move(value, REPLICATE if axis is None else Shard(axis))
 
-    def _follow(self, op: Op) -> Way:
+    def _follow(self, op: Op) -> OpSharding:
         """Keep the split of an operand: a weight's before an activation's, and a large one's before a small one's."""
         batched = self._choices.batched
         split = [
             (port, value, layout)
             for port, value in enumerate(operands(op))
-            if isinstance(value, Value) and isinstance(layout := self._layout(value), Split)
+            if isinstance(value, Value) and isinstance(layout := self._layout(value), Shard)
         ]
         uneven = False
         for port, value, layout in sorted(split, key=lambda item: (item[1] in batched, -item[1].numel)):
-            for way in ways_through(op, port, layout, self._parts):
-                if way is None or way.layouts[port] != layout:
+            for sharding in shardings_through(op, port, layout, self._parts):
+                if sharding is None or sharding.layouts[port] != layout:
                     uneven = True
-                elif value not in batched or not self._sums_more_than(op, way, value):
-                    return way
+                elif value not in batched or not self._sums_more_than(op, sharding, value):
+                    return sharding
         if split and (uneven or factors_of(op) is None):
             cause = f"does not divide evenly over {self._parts} ranks" if uneven else "has no tensor-parallel rule"
             place = op.source or re.sub(r"\.\d+", ".*", op.layer) or "the model"
             self._context.note(f"{place}: {op.kind} {cause}, so it runs replicated on gathered operands")
-        return Way(None, (WHOLE,) * len(ports(op)))
+        return OpSharding(None, (REPLICATE,) * len(ports(op)))
 
-    def _sums_more_than(self, op: Op, way: Way, activation: Value) -> bool:
+    def _sums_more_than(self, op: Op, sharding: OpSharding, activation: Value) -> bool:
         """Whether gathering `activation` moves less than summing the gradient of a whole matrix would."""
-        shared = (value for value, layout in zip(operands(op), way.layouts) if layout is SHARED)
+        shared = (value for value, layout in zip(operands(op), sharding.layouts) if layout is SHARED)
         return any(value in self._with_gradient and value.numel > activation.numel for value in shared)
 
-    def _emit(self, op: Op, way: Way) -> None:
+    def _emit(self, op: Op, sharding: OpSharding) -> None:
         count = len(operands(op))
-        needed = iter([layout for arg, layout in zip(operands(op), way.layouts) if isinstance(arg, Value)])
+        needed = iter([layout for arg, layout in zip(operands(op), sharding.layouts) if isinstance(arg, Value)])
         args = map_args(op.args, lambda value: self._as(value, next(needed)))
-        if all(layout is WHOLE for layout in way.layouts):
+        if all(layout is REPLICATE for layout in sharding.layouts):
             self._rewriter.keep(op if args == op.args else op.replace(args=args))
             return
-        layouts = dict(zip(op.results, way.layouts[count:]))
+        layouts = dict(zip(op.results, sharding.layouts[count:]))
         outs = map_args(op.outs, lambda value: local_type(value, layouts[value], self._parts))
         seed = op.seed and self._rewriter.feed(
             Feed("seed", self._graph.feeds[op.seed].number, "mp"), op.seed.shape, op.seed.dtype
         )
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
-        emit = way.factor and way.factor.emit
+        emit = sharding.factor and sharding.factor.emit
         results = emit(self._rewriter, local, op) if emit else self._rewriter.keep(local).results
         for (value, layout), result in zip(layouts.items(), results):
             self._layouts[value], self._held[value, layout] = layout, result
@@ -107,27 +107,27 @@ class Propagator:
                 self._move(value, self._summed_layout(value))
 
     def _stays_partial(self, value: Value) -> bool:
-        ways = (self._choices.ways.get(op) for op in self._graph.users.get(value, ()))
-        return any(way and way.layouts[0] is PARTIAL for way in ways)
+        shardings = (self._choices.shardings.get(op) for op in self._graph.users.get(value, ()))
+        return any(sharding and sharding.layouts[0] is PARTIAL for sharding in shardings)
 
     def _summed_layout(self, value: Value) -> Layout:
         context, axis = self._context, len(value.shape) - 2
         if not context.mesh.sp or axis < 0 or value not in self._choices.batched:
-            return WHOLE
+            return REPLICATE
         if value.shape[axis] % self._parts:
             context.note(f"{context.where('mesh.sp')}: a length that does not divide by {self._parts} stays whole")
-            return WHOLE
-        return Split(axis)
+            return REPLICATE
+        return Shard(axis)
 
     def _as(self, value: Value, layout: Layout) -> Value:
         if layout is SHARED and value not in self._with_gradient:
-            layout = WHOLE
+            layout = REPLICATE
         if (value, layout) in self._held:
             return self._held[value, layout]
-        if layout is WHOLE and self._layout(value) is WHOLE:
+        if layout is REPLICATE and self._layout(value) is REPLICATE:
             return value
         primitive, source = self._conversion(self._layout(value), layout)
-        split = next((each for each in (layout, source) if isinstance(each, Split)), None)
+        split = next((each for each in (layout, source) if isinstance(each, Shard)), None)
         result = local_type(value, layout, self._parts)
         collectives.convert(self._rewriter, primitive, self._as(value, source), result, split)
         # Each reader of a weight converts it anew, or the result would have to cross pipeline stages.
@@ -137,12 +137,12 @@ class Propagator:
 
     def _conversion(self, have: Layout, want: Layout) -> tuple[Primitive, Layout]:
         """The last op on the way from one layout to another, and the layout that it reads."""
-        if want is WHOLE:
+        if want is REPLICATE:
             return collectives.ALL_REDUCE if have is PARTIAL else collectives.ALL_GATHER, have
         if want is PARTIAL:
-            return collectives.ON_FIRST_RANK, WHOLE
+            return collectives.ON_FIRST_RANK, REPLICATE
         if want is SHARED:
-            fused = self._fuses and isinstance(have, Split)
-            return (collectives.GATHER_TO_SHARE, have) if fused else (collectives.SHARE, WHOLE)
+            fused = self._fuses and isinstance(have, Shard)
+            return (collectives.GATHER_TO_SHARE, have) if fused else (collectives.SHARE, REPLICATE)
         fused = self._fuses and have is PARTIAL
-        return (collectives.REDUCE_SCATTER, have) if fused else (collectives.TAKE_SLICE, WHOLE)
+        return (collectives.REDUCE_SCATTER, have) if fused else (collectives.TAKE_SLICE, REPLICATE)

@@ -3,12 +3,12 @@
 from collections import deque
 from collections.abc import Mapping
 
-from autostrategy.graph import Graph, Op, Split, Value
+from autostrategy.graph import Graph, Op, Shard, Value
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.annotation import ANNOTATION
 
-from .factors import PARTIAL, Factor, Way, cut_at, cuts, operands, ports, solve
-from .rules import factors_of, ways_through
+from .factors import PARTIAL, Factor, OpSharding, cut_at, cuts, operands, ports, solve
+from .rules import factors_of, shardings_through
 
 
 class Blocked(Exception):
@@ -24,8 +24,8 @@ class Choices:
     def __init__(self, graph: Graph, parts: int, asked: Mapping[Value | Op, int | None]) -> None:
         """`asked` has the axis, or None for whole, of annotation ops and of the weights that are not free."""
         self.graph, self.parts, self.asked = graph, parts, asked
-        self.ways: dict[Op, Way] = {}
-        self.weights: dict[Value, Split] = {}
+        self.shardings: dict[Op, OpSharding] = {}
+        self.weights: dict[Value, Shard] = {}
         self.batched = from_batch(graph)
         self.weighted = downstream(graph.ops, (v.value for v in graph.variables.values() if v.is_weight))
         self.order = {op: index for index, op in enumerate(graph.ops)}
@@ -42,7 +42,7 @@ class Choices:
                 return factor
         return None
 
-    def permits(self, subject: Value | Op, split: Split) -> bool:
+    def permits(self, subject: Value | Op, split: Shard) -> bool:
         chosen = self.weights.get(subject, split) if isinstance(subject, Value) else split
         return self.asked.get(subject, chosen.axis) == split.axis
 
@@ -56,36 +56,39 @@ class Region:
 
     def __init__(self, choices: Choices, closed: bool, patient: bool) -> None:
         self._choices, self._closed, self._patient = choices, closed, patient
-        self._ways: dict[Op, Way] = {}
-        self._splits: dict[Value, Split] = {}
+        self._shardings: dict[Op, OpSharding] = {}
+        self._splits: dict[Value, Shard] = {}
         self._queue: deque[Value] = deque()
         self.last_column, self._first_row = -1, len(choices.order)
 
-    def adopt(self, op: Op, way: Way) -> None:
+    def adopt(self, op: Op, sharding: OpSharding) -> None:
         choices = self._choices
-        differs = any(known.factor != way.factor for known in (choices.ways.get(op, way), self._ways.get(op, way)))
+        differs = any(
+            known.factor != sharding.factor
+            for known in (choices.shardings.get(op, sharding), self._shardings.get(op, sharding))
+        )
         if differs and self._closed:
             raise Blocked
-        if differs or (op in choices.ways and not self._closed):
+        if differs or (op in choices.shardings and not self._closed):
             return
-        self._ways[op] = way
+        self._shardings[op] = sharding
         if op in choices.linear:
-            self._count(op, way)
-        for value, layout in zip(ports(op), way.layouts):
-            if isinstance(layout, Split):
+            self._count(op, sharding)
+        for value, layout in zip(ports(op), sharding.layouts):
+            if isinstance(layout, Shard):
                 self.want(value, layout)
 
-    def _count(self, op: Op, way: Way) -> None:
+    def _count(self, op: Op, sharding: OpSharding) -> None:
         choices = self._choices
-        split = (value for value, layout in zip(operands(op), way.layouts) if isinstance(layout, Split))
-        if way.factor == choices.linear[op]:
+        split = (value for value, layout in zip(operands(op), sharding.layouts) if isinstance(layout, Shard))
+        if sharding.factor == choices.linear[op]:
             self._first_row = min(self._first_row, choices.order[op])
         elif choices.batched.isdisjoint(split):
             self.last_column = max(self.last_column, choices.order[op])
         if self._first_row < self.last_column:
             raise Blocked  # a residual stream: splitting it would move the sums to the wide side of each block
 
-    def want(self, value: Value, split: Split) -> None:
+    def want(self, value: Value, split: Shard) -> None:
         if value not in self._choices.weighted:
             return  # no gradient flows into it, so taking a slice is free
         known = self._splits.get(value, split)
@@ -108,17 +111,17 @@ class Region:
                 for op in graph.users.get(value, ()):
                     self._to_reader(op, value)
 
-    def _ways_from(self, op: Op, value: Value) -> list[Way | None]:
-        return ways_through(op, ports(op).index(value), self._splits[value], self._choices.parts)
+    def _shardings_from(self, op: Op, value: Value) -> list[OpSharding | None]:
+        return shardings_through(op, ports(op).index(value), self._splits[value], self._choices.parts)
 
     def _to_producer(self, op: Op, value: Value) -> None:
-        ways = self._ways_from(op, value)
-        if way := next(filter(None, ways), None):
-            self.adopt(op, way)
+        shardings = self._shardings_from(op, value)
+        if sharding := next(filter(None, shardings), None):
+            self.adopt(op, sharding)
         elif self._closed and value in self._choices.batched:
             alike = [source for source in op.inputs if source.shape == value.shape]
-            if ways or not alike or not self._patient:
-                raise Blocked(op if ways else None)
+            if shardings or not alike or not self._patient:
+                raise Blocked(op if shardings else None)
             for source in alike:
                 self.want(source, self._splits[value])
 
@@ -127,22 +130,24 @@ class Region:
             if not self._choices.permits(op, self._splits[value]):
                 raise Blocked
             return
-        ways = self._ways_from(op, value)
-        way = next(filter(None, ways), None)
-        if way and (op in self._choices.linear or PARTIAL not in way.layouts):
-            self.adopt(op, way)
+        shardings = self._shardings_from(op, value)
+        sharding = next(filter(None, shardings), None)
+        if sharding and (op in self._choices.linear or PARTIAL not in sharding.layouts):
+            self.adopt(op, sharding)
         elif not self._patient:
-            raise Blocked(op if ways and not way else None)
+            raise Blocked(op if shardings and not sharding else None)
 
     def commit(self) -> None:
         choices = self._choices
-        for op, way in self._ways.items():
-            assert way.factor is not None
-            having = ((port, value) for port, value in enumerate(ports(op)) if way.factor.dims[port])
+        for op, sharding in self._shardings.items():
+            assert sharding.factor is not None
+            having = ((port, value) for port, value in enumerate(ports(op)) if sharding.factor.dims[port])
             known = {port: self._splits[value] for port, value in having if value in self._splits}
             # A way that was taken early lacks the sections that were found later.
-            is_current = all(way.layouts[port] == split for port, split in known.items())
-            choices.ways[op] = way if is_current else solve(op, way.factor, known, choices.parts) or way
+            is_current = all(sharding.layouts[port] == split for port, split in known.items())
+            choices.shardings[op] = (
+                sharding if is_current else solve(op, sharding.factor, known, choices.parts) or sharding
+            )
         for value, split in self._splits.items():
             if value in choices.graph.names:
                 choices.weights.setdefault(value, split)

@@ -9,10 +9,10 @@ import paddle
 
 from autostrategy.backend.capture import op_builder
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Const, Op, Split, Value
+from autostrategy.graph import Const, Op, Shard, Value
 from autostrategy.graph.ir import DETACH
 
-from .factors import Dim, Factor, Way, labelled, operands, ports, solve
+from .factors import Dim, Factor, OpSharding, labelled, operands, ports, solve
 from .vocabulary import look_up
 
 Rule = Callable[[Op], list[Factor]]
@@ -289,17 +289,17 @@ def factors_of(op: Op) -> list[Factor] | None:
     return [f for f in factors if all(type(t) is Value for t, dim in zip(tensors, f.dims) if dim is not None)]
 
 
-def ways_through(op: Op, port: int, split: Split, parts: int) -> list[Way | None]:
+def shardings_through(op: Op, port: int, split: Shard, parts: int) -> list[OpSharding | None]:
     """For each factor along the port's split axis, its way, or None where the sections do not fit it.
 
     A way may cut the port at the ends of the op's other tensors, but not at every turn of a period, which would
     divide the features of a head when the heads do not divide.
     """
-    ways = []
+    shardings = []
     for factor in factors_of(op) or ():
         dim = factor.dims[port]
         if dim is not None and dim.axis == split.axis:
-            way = solve(op, factor, {port: split}, parts)
+            sharding = solve(op, factor, {port: split}, parts)
             repeats = dim.length * dim.unit > factor.period
-            ways.append(None if way and repeats and way.layouts[port] != split else way)
-    return ways
+            shardings.append(None if sharding and repeats and sharding.layouts[port] != split else sharding)
+    return shardings

@@ -1,8 +1,8 @@
 """The pass that splits weights and activations over the mp ranks."""
 
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
-from autostrategy.graph import Graph, Mesh, Op, Split, Value
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph import Graph, Mesh, Op, Shard, Value
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.annotation import ANNOTATION
 
 from . import choosing
@@ -52,7 +52,7 @@ class TensorParallel(Pass):
 
     def _choose(self, graph: Graph, context: Context, asked: dict[Value | Op, int | None]) -> Choices:
         parts, on = context.mesh.mp, self._switched_on()
-        pinned: dict[str, Split] | None = context.decisions.get(_PINNED)
+        pinned: dict[str, Shard] | None = context.decisions.get(_PINNED)
         if pinned is not None:
             asked = asked | {value: getattr(pinned.get(name), "axis", None) for value, name in graph.names.items()}
         choices, idle = Choices(graph, parts, asked), {}
@@ -66,13 +66,13 @@ class TensorParallel(Pass):
         for subject, axis in asked.items():
             value = subject.args[0] if isinstance(subject, Op) else subject
             if axis is not None and value in graph.users:
-                choosing.pull(choices, value, Split(axis))
+                choosing.pull(choices, value, Shard(axis))
         if pinned is None:
             for field, reason in idle.items():
                 context.no_effect(field, reason)
             for text in choosing.left_whole(choices, uneven):
                 context.note(f"{context.where('mesh.mp')}: {text}")
-            if not choices.linear and not choices.weights and not choices.ways:
+            if not choices.linear and not choices.weights and not choices.shardings:
                 context.no_effect(
                     "mesh.mp", "the model has no linear layer to split, so its ranks repeat the same work"
                 )
@@ -88,7 +88,7 @@ def _without_annotations(graph: Graph) -> Graph:
 
 def _with_live_annotations(graph: Graph) -> Graph:
     """Without what only an annotation reads: a weight must not be split for an op that will never run."""
-    live = pruned(_without_annotations(graph))
+    live = dce(_without_annotations(graph))
     ops, read = set(live.ops), {*live.users, *(output.value for output in live.outputs.values())}
     return graph.replace(
         ops=tuple(op for op in graph.ops if op in ops or (op.impl is ANNOTATION and op.args[0] in read))

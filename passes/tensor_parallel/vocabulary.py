@@ -12,13 +12,13 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.dtypes import ITEMSIZE, widened
 
-from .factors import WHOLE, Dim, Factor, Way, solve
+from .factors import REPLICATE, Dim, Factor, OpSharding, solve
 
 _LOWEST_LOGIT = -64.0  # below the largest, where Paddle's own kernel clips
 _BLOCK = 256
 
 
-def _locate(moment: Any, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _locate(ctx: Any, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's place in this rank's part, or 0, and whether it is there. The id `ignore` is nowhere."""
     ids, size, split = tensors.cast(ids, "int64"), op.attrs["size"], op.attrs["_split"]
     live = paddle.ones_like(ids, "bool") if op.attrs["ignore"] is None else ids != op.attrs["ignore"]
@@ -29,7 +29,7 @@ def _locate(moment: Any, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
             f"{size}; check the values of the batch"
         )
     places, found, offset = paddle.zeros_like(ids), paddle.zeros_like(live), 0
-    for start, stop in split.ranges(size, moment.axes.at.mp, moment.axes.mesh.mp):
+    for start, stop in split.ranges(size, ctx.axes.at.mp, ctx.axes.mesh.mp):
         within = live & (ids >= start) & (ids < stop)
         places, found = paddle.where(within, ids + (offset - start), places), found | within
         offset += stop - start
@@ -50,7 +50,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensors.cast(tensor, widened(tensors.dtype_name(tensor.dtype)))
 
 
-def _keep_rows(moment: Any, op: Op, rows: Tensor, found: Tensor) -> Tensor:
+def _keep_rows(ctx: Any, op: Op, rows: Tensor, found: Tensor) -> Tensor:
     rows = _wide(rows)
     return tensors.cast(rows * found.astype(rows.dtype).unsqueeze(-1), op.result.dtype)
 
@@ -70,9 +70,9 @@ def look_up(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return rewriter.emit(KEEP_ROWS, [rows, found], op.results).results
 
 
-def _classes(moment: Any, op: Op, part: Tensor) -> Tensor:
+def _classes(ctx: Any, op: Op, part: Tensor) -> Tensor:
     """This rank's logits or soft labels, without their padding."""
-    ranges = op.attrs["_split"].ranges(op.attrs["size"], moment.axes.at.mp, moment.axes.mesh.mp)
+    ranges = op.attrs["_split"].ranges(op.attrs["size"], ctx.axes.at.mp, ctx.axes.mesh.mp)
     return _wide(tensors.resized(part, op.attrs["dim"], sum(stop - start for start, stop in ranges)))
 
 
@@ -86,14 +86,14 @@ def _sum(terms: Tensor, axis: int) -> Tensor:
     return terms.sum(axis, keepdim=True)
 
 
-def _cross_entropy(moment: Any, op: Op, logits: Tensor, labels: Tensor, found: Tensor = None) -> tuple[Tensor, ...]:
+def _cross_entropy(ctx: Any, op: Op, logits: Tensor, labels: Tensor, found: Tensor = None) -> tuple[Tensor, ...]:
     """The softmax, the loss, and each row's total of labels. Without `found`, the labels are soft."""
-    group, axis, logits = moment.axes.group("mp"), op.attrs["dim"], _classes(moment, op, logits)
+    group, axis, logits = ctx.axes.group("mp"), op.attrs["dim"], _classes(ctx, op, logits)
     top = logits.max(axis, keepdim=True)
     group.all_reduce(top, "the largest logit", "max")
     shifted = (logits - top).clip_(min=_LOWEST_LOGIT)
     if found is None:
-        shares, chosen = _classes(moment, op, labels), shifted
+        shares, chosen = _classes(ctx, op, labels), shifted
     else:
         shares, chosen = found.astype(shifted.dtype), paddle.take_along_axis(shifted, labels, axis, broadcast=False)
     picked, powers = chosen * shares, shifted.exp()
@@ -105,12 +105,12 @@ def _cross_entropy(moment: Any, op: Op, logits: Tensor, labels: Tensor, found: T
 
 
 def _logits_gradient(
-    moment: Any, op: Op, grad: Tensor, softmax: Tensor, mass: Tensor, labels: Tensor, found: Tensor = None
+    ctx: Any, op: Op, grad: Tensor, softmax: Tensor, mass: Tensor, labels: Tensor, found: Tensor = None
 ) -> Tensor:
     grad, softmax = _wide(grad), _wide(softmax)
     if found is None:
         axis = op.attrs["dim"]
-        result = (softmax - tensors.resized(_classes(moment, op, labels), axis, softmax.shape[axis])) * grad
+        result = (softmax - tensors.resized(_classes(ctx, op, labels), axis, softmax.shape[axis])) * grad
     else:
         own = -grad * found.astype(grad.dtype)
         result = paddle.put_along_axis(softmax * (grad * mass), labels, own, op.attrs["dim"], "add", broadcast=False)
@@ -144,7 +144,7 @@ def _emit_cross_entropy(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value
     return op.results
 
 
-def by_class(op: Op, graph: Graph, parts: int) -> Way | None:
+def by_class(op: Op, graph: Graph, parts: int) -> OpSharding | None:
     """The way to run a cross entropy on logits that are split by class, if it has one."""
     if op.kind != "cross_entropy_with_softmax" or not op.attrs["use_softmax"] or op.result in graph.users:
         return None
@@ -153,5 +153,5 @@ def by_class(op: Op, graph: Graph, parts: int) -> Way | None:
     axis = op.attrs["axis"] % len(op.result.shape)
     dim = Dim(axis, op.result.shape[axis])
     factor = Factor((dim, dim if op.attrs["soft_label"] else None, dim, None), dim.length, _emit_cross_entropy)
-    way = solve(op, factor, {}, parts)
-    return way and way._replace(layouts=(*way.layouts[:3], WHOLE))
+    sharding = solve(op, factor, {}, parts)
+    return sharding and sharding._replace(layouts=(*sharding.layouts[:3], REPLICATE))

@@ -140,7 +140,7 @@ def a_new_group_and_new_settings_keep_the_moments(strategy):
 
 
 class Tables(nn.Layer):
-    """A table that is looked up twice and has padding, one with a regulariser, and one that is also the head."""
+    """A table that is looked up twice and has padding, one with a regularizer, and one that is also the head."""
 
     def __init__(self, sparse):
         super().__init__()

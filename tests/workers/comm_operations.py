@@ -24,8 +24,8 @@ def case(function):
     return function
 
 
-def everyone(lane="main"):
-    return world().group(tuple(range(world().size)), lane)
+def everyone(thread="main"):
+    return world().group(tuple(range(world().size)), thread)
 
 
 def values(rank, shape, dtype="float32"):
@@ -214,12 +214,12 @@ def a_host_sends_no_more_than_is_counted():
         assert transmitted() - before == pytest.approx(share * 4 * flat.size, rel=0.1)
 
 
-def segments_made_by_a_sum(lane):
+def segments_made_by_a_sum(thread):
     def mapped():
         return Path("/proc/self/maps").read_text().count("/memfd:autostrategy-")
 
     before, mine = mapped(), paddle.ones([5000])
-    everyone(lane).all_reduce(mine, "reduce")
+    everyone(thread).all_reduce(mine, "reduce")
     check(mine, np.full(5000, world().size))
     return mapped() - before
 
@@ -268,7 +268,7 @@ def subgroups_need_only_their_members():
 
 
 @case
-def lanes_connect_and_run_at_once():
+def threads_connect_and_run_at_once():
     def work(name):
         for step in range(20):
             mine = paddle.full([5000], float(step))
@@ -277,10 +277,10 @@ def lanes_connect_and_run_at_once():
         return threading.current_thread()
 
     names = ["a", "b"] if world().rank % 2 else ["b", "a"]
-    futures = [world().lane(name).submit(lambda name=name: work(name)) for name in names]
+    futures = [world().thread(name).submit(lambda name=name: work(name)) for name in names]
     assert len({work("main"), *(future.result() for future in futures)}) == 3
     with pytest.raises(ZeroDivisionError):
-        world().lane("a").submit(lambda: 1 / 0).result()
+        world().thread("a").submit(lambda: 1 / 0).result()
 
 
 @case
@@ -355,8 +355,8 @@ def static_mode_is_left_as_it_is():
     first, second = paddle.ones([2400]), paddle.ones([2400])
     paddle.enable_static()
     everyone().reduce_scatter(first, "scatter")
-    world().lane("static").submit(lambda: everyone().all_reduce(second, "reduce")).result()
-    assert world().lane("static").submit(lambda: (second + 1).numpy()[0]).result() == world().size + 1
+    world().thread("static").submit(lambda: everyone().all_reduce(second, "reduce")).result()
+    assert world().thread("static").submit(lambda: (second + 1).numpy()[0]).result() == world().size + 1
     assert len(everyone().gather_arrays([np.ones(2)], "gather")) == world().size
     assert not paddle.in_dynamic_mode()
     paddle.disable_static()

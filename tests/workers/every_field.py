@@ -12,7 +12,7 @@ from parity import MLP_TASK, assert_same_weights, sgd
 from saved import Samples, Stream, plain_weights
 
 from autostrategy.comm import PeerError, world
-from autostrategy.comm.p2p import Link
+from autostrategy.comm.p2p import P2PChannel
 
 
 def summed_gradients_make_twice_the_step():
@@ -36,7 +36,7 @@ def each_rank_adds_its_own_samples(settings, before):
 
 
 def sends_leave_the_main_thread():
-    send = Link._send
+    send = P2PChannel._send
     for overlaps in (False, True):
         in_background = set()
 
@@ -45,7 +45,7 @@ def sends_leave_the_main_thread():
             send(*args)
 
         settings = {"mesh.pp": 2, "pipeline.accumulate_steps": 2, "pipeline.enable_send_recv_overlap": overlaps}
-        with mock.patch.object(Link, "_send", recorded):
+        with mock.patch.object(P2PChannel, "_send", recorded):
             engine_for(MLP_TASK, settings).step(*MLP_TASK.batches([4])[0])
         assert in_background == {overlaps}
 

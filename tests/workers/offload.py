@@ -81,13 +81,13 @@ def a_write_that_fails_on_one_rank_stops_all_until_a_checkpoint_is_loaded():
 
 @case(2)
 def ranks_park_their_shards_on_their_own():
-    parked, plain = engine_for(sharded(3)), engine_for(sharded(3))
+    offloaded, plain = engine_for(sharded(3)), engine_for(sharded(3))
     for _ in range(2):
-        parked.step(*BATCH)
+        offloaded.step(*BATCH)
         plain.step(*BATCH)
         if world().rank == 1:
-            parked.offload_states()
-    np.testing.assert_equal(parked.state_dict(), plain.state_dict())
+            offloaded.offload_states()
+    np.testing.assert_equal(offloaded.state_dict(), plain.state_dict())
 
 
 @case(2)

@@ -37,7 +37,7 @@ from pipeline_models import (
     Stack,
     Tied,
     frozen_but_last_block,
-    normalised,
+    normalized,
     piped,
     task,
 )
@@ -179,9 +179,9 @@ def dropout_gives_the_update_of_its_masks():
 
 @case(2)
 def batch_norm_sees_each_micro_batch_once():
-    model, plain = task(normalised).build(), task(normalised).build()
+    model, plain = task(normalized).build(), task(normalized).build()
     engine, optimizer = auto.Engine(model, F.cross_entropy, sgd(model), strategy=piped(steps=2)), sgd(plain)
-    for inputs, labels in task(normalised).batches([32, 32]):
+    for inputs, labels in task(normalized).batches([32, 32]):
         engine.step(inputs, labels)
         for x, y in zip(np.split(inputs, 2), np.split(labels, 2)):
             (F.cross_entropy(plain(paddle.to_tensor(x)), paddle.to_tensor(y)) / 2).backward()

@@ -1,4 +1,4 @@
-"""Quantisation-aware training on real ranks."""
+"""Quantization-aware training on real ranks."""
 
 import tempfile
 
@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 from cases import case, run_cases
 from parity import ATOL, MLP_TASK, RTOL, Task, clipped_sgd, merged, sgd, sharded, tokens
-from quantised import assert_matches_reference, inferred
+from quantized import assert_matches_reference, inferred
 
 from autostrategy.comm import world
 from autostrategy.models.llama import Llama

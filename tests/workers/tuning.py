@@ -56,7 +56,7 @@ class Breaks(auto.Pass):
             if world().rank == 1:
                 raise MemoryError("out of memory")
 
-        if graph.placement.shard_params not in self.configs:
+        if graph.storage.shard_params not in self.configs:
             return graph
         rewriter = context.rewriter(graph)
         rewriter.ops += graph.ops

@@ -14,13 +14,13 @@ from autostrategy.backend.capture import autocast, marks
 from autostrategy.backend.capture.lift import users_line
 from autostrategy.backend.capture.model import Model, Scope, Spec, ancestry, state_sources
 from autostrategy.backend.capture.pytree import leaves, loss_arguments, loss_in, own_loss
-from autostrategy.backend.capture.shapes import specialise
+from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.capture.shortcuts import quick_tracing, without_layer_labels
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.backend.state.weights import EagerWeight, Weight
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import Call
 from autostrategy.utils.terminal import show_name
 
@@ -186,7 +186,7 @@ class LayerModel(Model):
         self._volatile.update(key for key in after if before.get(key) != after[key])
         self._children, self._tensors = self._child_ids(), self._own_tensors()
         _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
-        return specialise(pruned(graph), {})
+        return specialize(dce(graph), {})
 
     @contextmanager
     def _record_eager(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:

@@ -29,7 +29,7 @@ class Spec(NamedTuple):
 
 class Model(ABC):
     def __init__(self) -> None:
-        self.weights: dict[str, Weight] = {}  # in the order in which they are initialised
+        self.weights: dict[str, Weight] = {}  # in the order in which they are initialized
         self.keys: dict[str, str] = {}  # of state_dict(), each to its weight's name
         self.dropped: dict[str, str] = {}  # what `keys` has lost to the strategy
         self.logged: set[str] = set()  # the fetches that the progress bar shows

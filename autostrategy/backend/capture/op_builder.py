@@ -17,13 +17,13 @@ from autostrategy.backend.lower import gpu_fusions, retyping
 from autostrategy.backend.lower.templates import constant, declare, emit
 from autostrategy.errors import ModelError
 from autostrategy.graph import Const, Meta, Op, Value
-from autostrategy.graph.analysis import needed
+from autostrategy.graph.analysis import live_ops
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import flatten, map_args
 
 
 @dataclass(frozen=True)
-class Snippet:
+class OpSequence:
     formals: tuple[Value, ...]
     ops: tuple[Op, ...]
     results: tuple[Any, ...]
@@ -58,12 +58,12 @@ def _declared(lifter: Lifter, values: Sequence[Value]) -> dict[Value, Any]:
     return sources
 
 
-def _finish(lifter: Lifter, formals: Sequence[Value], results: Sequence[Any]) -> Snippet:
+def _finish(lifter: Lifter, formals: Sequence[Value], results: Sequence[Any]) -> OpSequence:
     found = tuple(lifter[result] for result in results)
-    return Snippet(tuple(formals), tuple(needed(lifter.finish(), _values(found))), found)
+    return OpSequence(tuple(formals), tuple(live_ops(lifter.finish(), _values(found))), found)
 
 
-def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> Snippet:
+def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, Any]) -> OpSequence:
     """The ops of `function(*args, **options)`. Its formals stand for the Values in `args`, in order."""
     frozen = [tuple(arg) if isinstance(arg, list) else arg for arg in (*args, *options.values())]
     # 1, 1.0 and True are equal as keys, but not to Paddle.
@@ -71,7 +71,7 @@ def call(function: Callable[..., Any], args: Sequence[Any], options: dict[str, A
 
 
 @lru_cache(maxsize=8192)
-def _call(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[str, ...], _: Any) -> Snippet:
+def _call(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[str, ...], _: Any) -> OpSequence:
     try:
         return _built(function, types, keywords)
     except TypeError:
@@ -80,10 +80,10 @@ def _call(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[
     # This device has no such low-precision kernel. The amp passes widen the ops later.
     wide = _built(function, retyping.with_type(types, LOW_PRECISION, "float32"), keywords)
     formals = tuple(_values(_fresh(types)))
-    return Snippet(formals, *retyping.narrowed(wide.ops, dict(zip(wide.formals, formals)), wide.results))
+    return OpSequence(formals, *retyping.narrowed(wide.ops, dict(zip(wide.formals, formals)), wide.results))
 
 
-def _built(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[str, ...]) -> Snippet:
+def _built(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[str, ...]) -> OpSequence:
     args = _fresh(types)
     formals, lifter, program = _values(args), Lifter(), paddle.static.Program()
     with modes.building(program), modes.quiet():
@@ -101,7 +101,7 @@ def _built(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple
     return _finish(lifter, formals, results if isinstance(results, list | tuple) else [results])
 
 
-def gradient(op: Op, grads: Sequence[Value | None], wanted: Sequence[bool]) -> Snippet:
+def gradient(op: Op, grads: Sequence[Value | None], wanted: Sequence[bool]) -> OpSequence:
     """Paddle's gradient rule for `op`.
 
     The formals stand for the op's operands, its results, and those of `grads` that are there. The results
@@ -120,7 +120,7 @@ def gradient(op: Op, grads: Sequence[Value | None], wanted: Sequence[bool]) -> S
 @lru_cache(maxsize=8192)
 def _gradient(
     kind: str, impl: Any, args: Any, outs: Any, has_grad: tuple[bool, ...], wanted: tuple[bool, ...]
-) -> Snippet | None:
+) -> OpSequence | None:
     try:
         return _built_gradient(kind, impl, args, outs, has_grad, wanted)
     except TypeError:
@@ -130,12 +130,12 @@ def _gradient(
     wide = _built_gradient(kind, impl, wide_args, wide_outs, has_grad, wanted)
     results = _values(_fresh(outs))
     formals = (*_values(_fresh(args)), *results, *(value.like() for value, has in zip(results, has_grad) if has))
-    return wide and Snippet(formals, *retyping.narrowed(wide.ops, dict(zip(wide.formals, formals)), wide.results))
+    return wide and OpSequence(formals, *retyping.narrowed(wide.ops, dict(zip(wide.formals, formals)), wide.results))
 
 
 def _built_gradient(
     kind: str, impl: Any, args: Any, outs: Any, has_grad: tuple[bool, ...], wanted: tuple[bool, ...]
-) -> Snippet | None:
+) -> OpSequence | None:
     op = Op(kind, _fresh(args), _fresh(outs), impl.attrs, impl)
     grads = {result: result.like() for result, has in zip(op.results, has_grad) if has}
     formals = [*op.inputs, *op.results, *grads.values()]
@@ -148,7 +148,7 @@ def _built_gradient(
             sources[value].stop_gradient = not want[value]
         clone, results = emit(op, lambda v: declare("shape", v) if isinstance(v, Meta) else sources[v])
         if not core.has_vjp(clone):
-            return Snippet(tuple(formals), (), (None,) * len(op.inputs)) if core.is_forward_only(clone) else None
+            return OpSequence(tuple(formals), (), (None,) * len(op.inputs)) if core.is_forward_only(clone) else None
         sources.update(zip(op.results, results))
         _bind_ports(lifter, op, clone, sources)
         start = block.num_ops()

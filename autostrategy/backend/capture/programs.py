@@ -8,11 +8,11 @@ import paddle
 
 from autostrategy.backend.capture import marks
 from autostrategy.backend.capture.model import Model, Scope, Spec, ancestry, state_sources
-from autostrategy.backend.capture.shapes import specialise
+from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import Call
 
 
@@ -86,7 +86,7 @@ class ProgramModel(Model):
                     f"{source.name!r} is declared with shape {list(value.shape)}, but a micro-batch has shape "
                     f"{list(spec.shape)}; declare it as {list(spec.shape)}{open_batch}"
                 )
-        return specialise(pruned(graph), {value: spec.shape for value, spec in zip(graph.feeds, specs)})
+        return specialize(dce(graph), {value: spec.shape for value, spec in zip(graph.feeds, specs)})
 
 
 def _splits_one_of(op: Any, ids: set[int]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.lower.executor import executable
 from autostrategy.graph import Const, Graph, Op, Value
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import map_args
 
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique", "bincount", "nms", "multiclass_nms", "sequence_mask")
@@ -22,7 +22,7 @@ _SHAPE_ARITHMETIC = frozenset(
 )
 
 
-def specialise(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Graph:
+def specialize(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Graph:
     """`graph` for feeds of these shapes. What is computed from shapes alone becomes constant."""
     known: dict[Value, Any] = {value: value.like(shape=shape) for value, shape in shapes.items()}
     known = {value: fixed for value, fixed in known.items() if fixed.shape != value.shape}
@@ -43,7 +43,7 @@ def specialise(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Graph:
         if (const := _constant(op)) is not None:
             constants[op.result] = const
         ops.append(op)
-    return pruned(
+    return dce(
         graph.replace(
             ops=tuple(ops),
             feeds={known.get(value, value): feed for value, feed in graph.feeds.items()},

@@ -69,7 +69,7 @@ _create_parameter = paddle.pir.core.create_parameter
 
 
 def create_parameter(*args: Any, **options: Any) -> Any:
-    """Paddle's, for a parameter that is never initialised. It copies the startup program's table of all so far."""
+    """Paddle's, for a parameter that is never initialized. It copies the startup program's table of all so far."""
     startup = paddle.pir.core.switch_startup_program(paddle.static.Program())
     try:
         return _create_parameter(*args, **options)

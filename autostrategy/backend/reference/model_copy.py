@@ -40,7 +40,7 @@ class _Copy(Weight):
         self._tensor = None
 
 
-class StandIn(Model):
+class ModelCopy(Model):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self._model, self.keys, self.dropped = model, dict(model.keys), dict(model.dropped)

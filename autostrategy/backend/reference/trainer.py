@@ -44,11 +44,11 @@ def is_eager(model: Model) -> bool:
     return not any(isinstance(weight, ScopeWeight) for weight in model.weights.values())
 
 
-class Plain(ABC):
+class ReferenceTrainer(ABC):
     """Starts from the weights that the model holds."""
 
     @staticmethod
-    def of(model: Model, optimizer: Any, specs: Sequence[Spec]) -> "Plain":
+    def of(model: Model, optimizer: Any, specs: Sequence[Spec]) -> "ReferenceTrainer":
         return (_Eager if is_eager(model) else _Static)(model, optimizer, specs)
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Plain(ABC):
     def weight(self, name: str) -> np.ndarray: ...
 
 
-class _Eager(Plain):
+class _Eager(ReferenceTrainer):
     def __init__(self, model: Any, optimizer: Any, specs: Sequence[Spec]) -> None:
         self._model, self._optimizer = model, optimizer
         self._inputs = sum(not spec.is_label for spec in specs)
@@ -113,7 +113,7 @@ def _dense(param: Any) -> np.ndarray:
     return dense
 
 
-class _Static(Plain):
+class _Static(ReferenceTrainer):
     """Paddle's executor, on copies of the program and in a scope of its own."""
 
     def __init__(self, model: Any, optimizer: Any, specs: Sequence[Spec]) -> None:

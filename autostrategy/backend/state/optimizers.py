@@ -36,7 +36,7 @@ class Clip:
 
 
 @dataclass(frozen=True)
-class Rule:
+class ParamHyperparams:
     """The optimizer sees (clip(grad) + l1 * sign(weight)) * rescale + l2 * weight."""
 
     kind: str  # one of _KINDS, or "other" where the user's own optimizer does the update
@@ -54,7 +54,7 @@ class Rule:
     always_adapt: bool = False
     first_powers: tuple[float, float] = (0.0, 0.0)  # of the betas, in a weight's first update
     lazy: bool = False  # rows that a sparse gradient lacks are left as they are
-    densifies: bool = False  # a regulariser gives a sparse gradient every row
+    densifies: bool = False  # a regularizer gives a sparse gradient every row
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -69,9 +69,9 @@ class _Own(NamedTuple):
     rate: float
     decays: bool
     clips: bool
-    regulariser: type | None
+    regularizer: type | None
     coefficient: float
-    overrides: bool  # the regulariser is the parameter's, and replaces the optimizer's
+    overrides: bool  # the regularizer is the parameter's, and replaces the optimizer's
 
 
 def _groups(optimizer: Any) -> list[dict[str, Any]]:
@@ -106,7 +106,7 @@ class Optimizer:
         self._every = [weight.param for weight in weights.values() if weight.is_parameter]
         self._params: dict[str, Any] = {}  # those that it steps
         self._likes: dict[str, str] = {}
-        self.rules: dict[str, Rule] = {}
+        self.hyperparams: dict[str, ParamHyperparams] = {}
         self.is_opaque = False
         self.refresh()
 
@@ -130,27 +130,30 @@ class Optimizer:
 
     def refresh(self) -> None:
         """Read the settings as they are now, as eager Paddle does on every step."""
-        rules = {weight.name: rule for weight, rule in self._read_rules()}
-        is_opaque = any(rule.kind == "other" for rule in rules.values())
-        if self.rules and is_opaque != self.is_opaque:
+        hyperparams = {weight.name: hyper for weight, hyper in self._read_rules()}
+        is_opaque = any(hyper.kind == "other" for hyper in hyperparams.values())
+        if self.hyperparams and is_opaque != self.is_opaque:
             raise ModelError(
-                f"this {self.name} gained or lost a regulariser of your own class, and its moments cannot move to "
-                "the other kind of update; use L1Decay or L2Decay, or keep such a regulariser from the start"
+                f"this {self.name} gained or lost a regularizer of your own class, and its moments cannot move to "
+                "the other kind of update; use L1Decay or L2Decay, or keep such a regularizer from the start"
             )
         if is_opaque:
-            rules = {name: Rule("other", r.clip, lazy=r.lazy, densifies=r.densifies) for name, r in rules.items()}
-        self.rules, self.is_opaque = rules, is_opaque
+            hyperparams = {
+                name: ParamHyperparams("other", r.clip, lazy=r.lazy, densifies=r.densifies)
+                for name, r in hyperparams.items()
+            }
+        self.hyperparams, self.is_opaque = hyperparams, is_opaque
         for name, like in self._likes.items():
             self.train_like(name, like)
 
     def train_like(self, name: str, like: str) -> None:
         """Give a weight that a pass has added the rule of one of the model's, now and after each change."""
         self._likes[name] = like
-        self.rules[name] = self.rules.get(like) or next(iter(self.rules.values()))
+        self.hyperparams[name] = self.hyperparams.get(like) or next(iter(self.hyperparams.values()))
 
     def moments(self) -> dict[str, tuple[str, ...]]:
         """The slots of each of the user's weights."""
-        return {name: rule.moments for name, rule in self.rules.items() if name not in self._likes}
+        return {name: hyper.moments for name, hyper in self.hyperparams.items() if name not in self._likes}
 
     @property
     def takes_rows(self) -> bool:
@@ -171,7 +174,7 @@ class Optimizer:
             self._known[_key(param)] = weight
         return self._known[_key(param)]
 
-    def _read_rules(self) -> Iterator[tuple[Weight, Rule]]:
+    def _read_rules(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
         groups = _groups(self.user)
         plain = {"params": parameters_of(self.user) or self._every, "grad_clip": self.user._grad_clip}
         for number, group in enumerate(groups or [plain]):
@@ -180,31 +183,31 @@ class Optimizer:
                 settings = copy.copy(self.user)
                 settings._update_param_group(group)
             shared = replace(self._shared_rule(settings), clip=_clip(group.get("grad_clip"), number))
-            made: dict[_Own, Rule] = {}  # this runs before every update, and most weights have equal rules
+            made: dict[_Own, ParamHyperparams] = {}  # this runs before every update, and most weights have equal rules
             for param in group["params"]:
                 own = self._own(settings, param)
                 yield self._weight_of(param), made.get(own) or made.setdefault(own, _rule(shared, own))
 
-    def _shared_rule(self, settings: Any) -> Rule:
+    def _shared_rule(self, settings: Any) -> ParamHyperparams:
         """What the weights of a group have in common."""
         if self._kind in ("sgd", "other"):
-            return Rule(self._kind, lazy=bool(getattr(settings, "_lazy_mode", False)))
+            return ParamHyperparams(self._kind, lazy=bool(getattr(settings, "_lazy_mode", False)))
         if self._kind == "momentum":
             l2 = float(settings._regularization_coeff) if settings._regularization_method else 0.0
             rescale = 1.0 if modes.device() == "cpu" else settings._rescale_grad  # Paddle's CPU kernel ignores it
             beta1, nesterov = _number(settings._momentum), settings._use_nesterov
-            return Rule("momentum", l2=l2, rescale=rescale, beta1=beta1, nesterov=nesterov)
+            return ParamHyperparams("momentum", l2=l2, rescale=rescale, beta1=beta1, nesterov=nesterov)
         beta1, beta2, epsilon = (_number(getattr(settings, name)) for name in ("_beta1", "_beta2", "_epsilon"))
         # Paddle starts the power of a beta that is a tensor from the default.
         first, second = (
             default if isinstance(beta, paddle.Tensor) else float(beta)
             for beta, default in ((settings._beta1, 0.9), (settings._beta2, 0.999))
         )
-        rule = Rule(self._kind, beta1=beta1, beta2=beta2, epsilon=epsilon, first_powers=(first, second))
+        hyper = ParamHyperparams(self._kind, beta1=beta1, beta2=beta2, epsilon=epsilon, first_powers=(first, second))
         if self._kind == "lamb":
-            return replace(rule, decay=_number(settings._lamb_weight_decay), always_adapt=settings.always_adapt)
+            return replace(hyper, decay=_number(settings._lamb_weight_decay), always_adapt=settings.always_adapt)
         decay = _number(settings._weight_decay) if self._kind == "adamw" else 0.0
-        return replace(rule, decay=decay, amsgrad=settings._amsgrad, lazy=bool(settings._lazy_mode))
+        return replace(hyper, decay=decay, amsgrad=settings._amsgrad, lazy=bool(settings._lazy_mode))
 
     def _own(self, settings: Any, param: Any) -> _Own:
         own = getattr(param, "regularizer", None)
@@ -215,9 +218,9 @@ class Optimizer:
             decays = bool(settings._apply_decay_param_fun(param.name))
         if self._kind == "adamw" and settings._lr_ratio:
             rate *= settings._lr_ratio(param)
-        regulariser = own or settings.regularization
-        kind = type(regulariser) if regulariser else None
-        coefficient = float(regulariser._coeff) if kind in (L1Decay, L2Decay) else 0.0
+        regularizer = own or settings.regularization
+        kind = type(regularizer) if regularizer else None
+        coefficient = float(regularizer._coeff) if kind in (L1Decay, L2Decay) else 0.0
         return _Own(rate, decays, _clips(param), kind, coefficient, bool(own))
 
     def accumulator(self, name: str, slot: str) -> Tensor | None:
@@ -276,7 +279,7 @@ class Optimizer:
     def eager(self) -> Any:
         """The user's optimizer, or a copy with eager parameters where it has static ones or none."""
         needs_twins = any(weight.needs_twin for weight in self.weights.values())
-        for name in self.rules.keys() - self._params.keys():
+        for name in self.hyperparams.keys() - self._params.keys():
             self._params[name] = _eager_twin(self.weights[name]) if needs_twins else self.weights[name].param
         if not needs_twins and self.user._parameter_list:
             return self.user
@@ -294,20 +297,22 @@ class Optimizer:
             {**group, "params": [self._params[self._weight_of(param).name] for param in group["params"]]}
             for group in _groups(self.user)
         ]
-        self._twin._param_groups = self._twin._parameter_list = groups or [self._params[name] for name in self.rules]
+        self._twin._param_groups = self._twin._parameter_list = groups or [
+            self._params[name] for name in self.hyperparams
+        ]
         if self.schedule is None:
             self._twin.set_lr(self.learning_rate())
         return self._twin
 
 
-def _rule(shared: Rule, own: _Own) -> Rule:
-    rule = replace(shared, clip=shared.clip if own.clips else None, densifies=own.regulariser is not None)
-    if shared.kind == "other" or own.regulariser not in (None, L1Decay, L2Decay):
-        return replace(rule, kind="other")
-    l1, l2 = (own.coefficient, 0.0) if own.regulariser is L1Decay else (0.0, own.coefficient)
-    if not own.overrides:  # Momentum's kernel has a decay beside the optimizer's regulariser
+def _rule(shared: ParamHyperparams, own: _Own) -> ParamHyperparams:
+    hyper = replace(shared, clip=shared.clip if own.clips else None, densifies=own.regularizer is not None)
+    if shared.kind == "other" or own.regularizer not in (None, L1Decay, L2Decay):
+        return replace(hyper, kind="other")
+    l1, l2 = (own.coefficient, 0.0) if own.regularizer is L1Decay else (0.0, own.coefficient)
+    if not own.overrides:  # Momentum's kernel has a decay beside the optimizer's regularizer
         l2 = l2 * shared.rescale + shared.l2
-    return replace(rule, rate=own.rate, l1=l1, l2=l2, decay=shared.decay if own.decays else 0.0)
+    return replace(hyper, rate=own.rate, l1=l1, l2=l2, decay=shared.decay if own.decays else 0.0)
 
 
 def _sparse(grad: Tensor, rows: np.ndarray) -> Tensor:

@@ -26,7 +26,7 @@ _EDITOR = "autostrategy_editor"
 
 
 def is_released(param: Any) -> bool:
-    """Paddle's initialisers and `assign` give a parameter memory again without calling any of its methods."""
+    """Paddle's initializers and `assign` give a parameter memory again without calling any of its methods."""
     return isinstance(param, _Released) and not param._is_initialized()  # type: ignore[attr-defined]
 
 

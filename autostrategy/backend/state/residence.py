@@ -20,9 +20,9 @@ def borrowed(weight: Weight | None) -> Iterator[None]:
     if not isinstance(weight, EagerWeight) or is_resident(weight) or not getattr(weight.param, "_init_func", None):
         yield
         return
-    initialiser = weight.param._init_func
+    initializer = weight.param._init_func
     try:
         yield
     finally:
         weight.param._clear_data()
-        weight.param._init_func = initialiser
+        weight.param._init_func = initializer

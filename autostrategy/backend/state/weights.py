@@ -60,7 +60,7 @@ class Weight(ABC):
 
     @abstractmethod
     def read(self) -> Tensor | None:
-        """Its memory, initialised first if that was put off. None if it has none, as an RNN's dropout state."""
+        """Its memory, initialized first if that was put off. None if it has none, as an RNN's dropout state."""
 
     @abstractmethod
     def follow(self, tensor: Tensor) -> None:

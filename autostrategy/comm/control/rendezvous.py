@@ -29,7 +29,7 @@ class Mismatch(PeerError):
     """The members came for different things. All of them learn so, which keeps them in step."""
 
 
-class Meeting:
+class Rendezvous:
     """Members call the first one, which answers when all have come."""
 
     def __init__(self, network: Network, ranks: tuple[int, ...], name: str, timeout: Callable[[], float]):
@@ -94,7 +94,7 @@ class Meeting:
             absent = json.loads(frame.body)
 
     def _spin(self, connection: Connection) -> None:
-        # A lane would take the core, and the interpreter's lock, from the work that it overlaps.
+        # A background thread would take the core, and the interpreter's lock, from the work that it overlaps.
         if self._may_spin and threading.current_thread() is threading.main_thread():
             connection.spin(_SPIN_SECONDS)
 

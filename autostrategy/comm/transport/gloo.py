@@ -35,7 +35,7 @@ def _message(array: np.ndarray) -> paddle.Tensor:
     return process_groups.as_tensor(array.view(np.uint8))
 
 
-class Composed:
+class GlooTransport:
     def __init__(
         self,
         process_group: process_groups.ProcessGroup,

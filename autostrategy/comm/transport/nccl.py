@@ -13,7 +13,7 @@ from autostrategy.backend import process_groups
 COMPLETE_BACKENDS = frozenset({"nccl"})
 
 
-class Native:
+class NcclTransport:
     def __init__(self, process_group: process_groups.ProcessGroup, rank: int) -> None:
         self._group, self._rank = process_group, rank
 

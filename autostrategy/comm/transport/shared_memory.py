@@ -46,7 +46,7 @@ def _packed(tensors: Sequence[paddle.Tensor], room: int) -> Iterator[list[tuple[
     yield parts
 
 
-class Shared:
+class SharedMemoryTransport:
     """Every operation holds at least one meeting, by calling `meet`, which the channel sets."""
 
     meet: Callable[[], object]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
-from autostrategy.graph import Bucket, Graph, Member, Mesh, Placement, Value
+from autostrategy.graph import Bucket, Graph, Member, Mesh, StorageConfig, Value
 
 _SMALL = 64  # a weight below this fraction of a bucket, such as a bias, rides with the one before it
 
@@ -28,13 +28,13 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
         for value in op.inputs:
             if value in graph.names and graph.variables[graph.names[value]].is_weight and value.numel:
                 stages[value].add(op.stage)
-    limit = graph.placement.bucket_numel
+    limit = graph.storage.bucket_numel
     groups: list[tuple[tuple[str, tuple[int, ...], bool, tuple[str, ...]], list[Value]]] = []
     filling: dict[object, tuple[list[Value], int]] = {}
     for value, readers in stages.items():
         name = graph.names[value]
         trainable = graph.variables[name].trainable
-        moments = context.optimizer.rules[name].moments if trainable and context.optimizer else ()
+        moments = context.optimizer.hyperparams[name].moments if trainable and context.optimizer else ()
         kind = (value.dtype, tuple(sorted(readers)), trainable, moments)
         values, size = filling.get(kind, ([], 0))
         if not values or (size + value.numel > limit and (value.numel * _SMALL > limit or size > 2 * limit)):
@@ -44,17 +44,17 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
         filling[kind] = values, size + value.numel
     buckets = []
     for number, (kind, values) in enumerate(groups):
-        offsets, numel = _lay_out([value.numel for value in values], graph.placement)
+        offsets, numel = _lay_out([value.numel for value in values], graph.storage)
         members = tuple(Member(graph.names[v], offset, v.shape) for v, offset in zip(values, offsets))
         buckets.append(Bucket(number, members, numel, *kind))
     return tuple(buckets)
 
 
-def _lay_out(sizes: Sequence[int], placement: Placement) -> tuple[list[int], int]:
+def _lay_out(sizes: Sequence[int], storage: StorageConfig) -> tuple[list[int], int]:
     """Each weight's offset, and a length that the shard degree divides."""
-    degree = placement.shard_degree
+    degree = storage.shard_degree
     shard = -(-sum(sizes) // degree)
-    if not placement.keep_members_whole:
+    if not storage.keep_members_whole:
         return list(accumulate(sizes[:-1], initial=0)), shard * degree
     low, high = max(shard, *sizes), sum(sizes)
     while low < high:  # the smallest shard with which they all fit

@@ -10,15 +10,15 @@ from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Primitive, Value
-from autostrategy.graph.analysis import from_batch, given_gradients, learnt
+from autostrategy.graph.analysis import from_batch, given_gradients, requires_grad
 from autostrategy.graph.ir import DETACH, flatten
 
 # Ops whose input and weight gradients are separate work, which a zero-bubble schedule can do at other times.
 _SPLITTING = ("matmul", "add", "conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
 
 
-def _accumulate(moment: Any, op: Op, grad: Any) -> None:
-    moment.state.holder(op.attrs["into"]).accumulate(op.attrs["into"], grad)
+def _accumulate(ctx: Any, op: Op, grad: Any) -> None:
+    ctx.state.bucket_state_of(op.attrs["into"]).accumulate(op.attrs["into"], grad)
 
 
 ACCUMULATE = Primitive("accumulate", _accumulate, effect=True)
@@ -74,7 +74,7 @@ class _Backward:
     def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
         self._graph, self._rewriter = graph, rewriter
         loss = graph.outputs["loss"].value
-        self._on_path = learnt(graph)
+        self._on_path = requires_grad(graph)
         self._activations = from_batch(graph)
         rewriter.at(graph.producers.get(loss), role="backward", marks={})
         self._grads = {loss: rewriter.call(_seed, rewriter.feed(Feed("loss_scale")), loss.shape, loss.dtype)}
@@ -90,13 +90,13 @@ class _Backward:
         rounds = [("backward", inputs), ("weight", weights)]
         if any(inputs) and not (op.primitive.splits if op.primitive else op.kind in _SPLITTING):
             rounds = [("backward", [a or b for a, b in zip(inputs, weights)])]
-        rule = op.primitive.vjp if op.primitive else paddle_gradient
-        if rule is None:
+        hyper = op.primitive.vjp if op.primitive else paddle_gradient
+        if hyper is None:
             raise ModelError(f"{op.source or 'the model'}: {op.kind}, from pass {op.origin!r}, has no gradient rule")
         for role, wanted in rounds:
             if any(wanted):
                 self._rewriter.at(op, role=role)
-                for value, want, grad in zip(op.inputs, wanted, rule(self._rewriter, op, grads, wanted)):
+                for value, want, grad in zip(op.inputs, wanted, hyper(self._rewriter, op, grads, wanted)):
                     if want and grad is not None:
                         self._add(op, value, grad)
 

@@ -7,48 +7,48 @@ from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Bucket, Graph, Mesh, Op, Primitive
 from autostrategy.graph.dtypes import ITEMSIZE
-from autostrategy.runtime.routines import Moment
+from autostrategy.runtime.routines import ExecutionContext
 
-_LANE = "gradients"
+_THREAD = "gradients"
 
 
-def _start(moment: Moment, op: Op, work: Callable[[Any], None]) -> None:
-    held, axis = moment.held(op), op.attrs["axis"]
+def _start(ctx: ExecutionContext, op: Op, work: Callable[[Any], None]) -> None:
+    bucket_state, axis = ctx.bucket_state(op), op.attrs["axis"]
     if op.attrs.get("overlap"):
-        before = held.reducing
+        before = bucket_state.reducing
 
         def in_background() -> None:
             if before is not None:
-                before.result()  # it is done, as the lane keeps order, but it may have failed
-            with moment.state.profiler.traced(op.kind, bucket=held.bucket):
-                work(moment.axes.group(axis, _LANE))
+                before.result()  # it is done, as the thread keeps order, but it may have failed
+            with ctx.state.profiler.traced(op.kind, bucket=bucket_state.bucket):
+                work(ctx.axes.group(axis, _THREAD))
 
-        held.reducing = moment.axes.world.lane(_LANE).submit(in_background)
+        bucket_state.reducing = ctx.axes.world.thread(_THREAD).submit(in_background)
     else:
-        held.wait()
-        axes, layout = moment.axes, moment.state.layout
-        work(axes.stages(layout.owners(held.bucket)) if axis == "pp" else axes.group(axis))
+        bucket_state.wait()
+        axes, layout = ctx.axes, ctx.state.layout
+        work(axes.stages(layout.owners(bucket_state.bucket)) if axis == "pp" else axes.group(axis))
 
 
-def _all_reduce(moment: Moment, op: Op) -> None:
-    if moment.is_last:
-        _start(moment, op, moment.held(op).all_reduce)
+def _all_reduce(ctx: ExecutionContext, op: Op) -> None:
+    if ctx.is_last:
+        _start(ctx, op, ctx.bucket_state(op).all_reduce)
 
 
-def _reduce_scatter(moment: Moment, op: Op) -> None:
-    held = moment.held(op)
-    if moment.is_last or not op.attrs["once"]:
-        if held.placement.shard_grads:
+def _reduce_scatter(ctx: ExecutionContext, op: Op) -> None:
+    bucket_state = ctx.bucket_state(op)
+    if ctx.is_last or not op.attrs["once"]:
+        if bucket_state.storage.shard_grads:
             # Each reduction in flight holds a whole buffer, so let the one before end first.
-            for other in moment.state.held.values():
+            for other in ctx.state.buckets.values():
                 other.wait()
-        grads = [held.take_grads()]
-        _start(moment, op, lambda group: held.reduce_scatter(grads.pop(), group))
+        grads = [bucket_state.take_grads()]
+        _start(ctx, op, lambda group: bucket_state.reduce_scatter(grads.pop(), group))
 
 
 def _sent(op: Op, graph: Graph, mesh: Mesh) -> float:
-    bucket, degree = op.attrs["bucket"], graph.placement.shard_degree
-    nbytes = bucket.numel * ITEMSIZE[bucket.slots(graph.placement)["grad"].dtype]
+    bucket, degree = op.attrs["bucket"], graph.storage.shard_degree
+    nbytes = bucket.numel * ITEMSIZE[bucket.slots(graph.storage)["grad"].dtype]
     if op.attrs["axis"] == "shard":
         return nbytes * (degree - 1) / degree
     ranks = len(graph.owners(bucket)) if op.attrs["axis"] == "pp" else mesh.dp // degree
@@ -71,17 +71,17 @@ class ReduceGradients(Pass):
     def apply(self, graph: Graph, context: Context) -> Graph:
         if not graph.training:
             return graph
-        placement, rewriter = graph.placement, context.rewriter(graph)
-        last = {(graph.homes[op.attrs["into"]].number, op.stage): op for op in graph.ops if "into" in op.attrs}
+        storage, rewriter = graph.storage, context.rewriter(graph)
+        last = {(graph.bucket_of[op.attrs["into"]].number, op.stage): op for op in graph.ops if "into" in op.attrs}
         completes = {op: graph.buckets[number] for (number, _), op in last.items()}
         early: set[int] = set()
         for op in rewriter:
             rewriter.keep(op)
             if bucket := completes.get(op):
                 rewriter.at(role="weight", stage=op.stage)  # after any weight gradient that the schedule puts off
-                if placement.shard_grads:
-                    rewriter.emit(REDUCE_SCATTER, bucket=bucket, axis="shard", once=False, overlap=placement.overlap)
-                if placement.overlap and len(bucket.stages) == 1:
+                if storage.shard_grads:
+                    rewriter.emit(REDUCE_SCATTER, bucket=bucket, axis="shard", once=False, overlap=storage.overlap)
+                if storage.overlap and len(bucket.stages) == 1:
                     _reduce_once(rewriter, bucket, context.mesh, overlap=True)
                     early.add(bucket.number)
         rewriter.at(role="update")
@@ -95,9 +95,9 @@ class ReduceGradients(Pass):
 
 def _reduce_once(rewriter: Rewriter, bucket: Bucket, mesh: Mesh, overlap: bool) -> None:
     """The reductions that wait for the last micro-batch."""
-    placement = rewriter.graph.placement
-    if placement.shard_degree > 1 and not placement.shard_grads:
+    storage = rewriter.graph.storage
+    if storage.shard_degree > 1 and not storage.shard_grads:
         rewriter.emit(REDUCE_SCATTER, bucket=bucket, axis="shard", once=True, overlap=overlap)
-    if mesh.dp > placement.shard_degree:
-        axis = "replica" if placement.shard_degree > 1 else "dp"
+    if mesh.dp > storage.shard_degree:
+        axis = "replica" if storage.shard_degree > 1 else "dp"
         rewriter.emit(ALL_REDUCE, bucket=bucket, axis=axis, once=True, overlap=overlap)

@@ -1,4 +1,4 @@
-"""A smaller model with the same outputs: dead features are cut, and quantised weights become integers."""
+"""A smaller model with the same outputs: dead features are cut, and quantized weights become integers."""
 
 from autostrategy.compression.export.shrinking import Grid, Shrunk, shrink
 from autostrategy.compression.export.summary import table

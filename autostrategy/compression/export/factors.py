@@ -51,7 +51,7 @@ def _only(value: Value) -> Callable[[Op, Zeros], Any]:
     return lambda op, zeros: zeros(value)
 
 
-def _normalised(op: Op, zeros: Zeros) -> Any:
+def _normalized(op: Op, zeros: Zeros) -> Any:
     x, mean, _, scale, bias = op.args
     return (bias is None or zeros(bias)) & (zeros(scale) | (zeros(x) & zeros(mean)))
 
@@ -210,7 +210,7 @@ _RULES: dict[str, Callable[[Op], Iterator[Factor]]] = {
         "matmul bmm": _matmul,
         "conv2d conv3d depthwise_conv2d conv2d_transpose conv3d_transpose": _convolution,
         "embedding": lambda op: _aligned(op, [None, -1], [-1], _only(op.args[1])),
-        "batch_norm": lambda op: _per_channel(op, _normalised),
+        "batch_norm": lambda op: _per_channel(op, _normalized),
         "pool2d pool3d": lambda op: _aligned(op, [_channels(op)], [_channels(op)], _first),
         "prelu": lambda op: _per_channel(op, _first),
         "reshape flatten": _reshape,

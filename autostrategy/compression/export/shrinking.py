@@ -15,7 +15,7 @@ from autostrategy.graph import Graph
 
 
 class Grid(NamedTuple):
-    """How a weight is quantised: each element is a multiple of its step."""
+    """How a weight is quantized: each element is a multiple of its step."""
 
     bits: int
     steps: np.ndarray  # broadcasts to the weight
@@ -28,7 +28,7 @@ class Shrunk(NamedTuple):
 
 
 def shrink(graph: Graph, weights: Mapping[str, np.ndarray], grids: Mapping[str, Grid]) -> Shrunk:
-    """`weights` are whole, masked and quantised. What is pruned is found from their zeros alone."""
+    """`weights` are whole, masked and quantized. What is pruned is found from their zeros alone."""
     live, rewriter = Liveness(graph, weights), Rewriter(graph, "shrink")
     store, values, entries = Store(rewriter), {}, []
     for name, whole in weights.items():
@@ -36,7 +36,7 @@ def shrink(graph: Graph, weights: Mapping[str, np.ndarray], grids: Mapping[str, 
         array, bits = cut_array(whole, live.gives[value]), 8 * value.nbytes // max(value.numel, 1)
         if name in grids:
             steps = cut_array(np.broadcast_to(grids[name].steps, whole.shape), live.gives[value])
-            stored, bits = store.quantised(name, array, steps), grids[name].bits
+            stored, bits = store.quantized(name, array, steps), grids[name].bits
             values[value] = stored if value.dtype == stored.dtype else rewriter.call(paddle.cast, stored, value.dtype)
         else:
             values[value] = store.add(name, array, value.dtype)

@@ -29,7 +29,7 @@ class Store:
         index = self.add(f"positions@{len(self.arrays)}", places.astype("int32"))
         return self._rewriter.call(paddle.index_select, x, index, axis)
 
-    def quantised(self, name: str, weight: np.ndarray, steps: np.ndarray) -> Value:
+    def quantized(self, name: str, weight: np.ndarray, steps: np.ndarray) -> Value:
         """A weight whose elements are multiples of their `steps`, stored in the fewest bits.
 
         Paddle's dequantize_linear gives wrong values in a PIR program, so this casts and multiplies.

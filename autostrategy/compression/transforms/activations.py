@@ -1,4 +1,4 @@
-"""The activation quantisers of compression training as Paddle's own ops, which an inference model can hold."""
+"""The activation quantizers of compression training as Paddle's own ops, which an inference model can hold."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from autostrategy.graph import Graph
 
 
 def frozen(graph: Graph, metadata: Mapping[str, Any], updates: int) -> Graph:
-    """The graph with each quantiser as it stands after `updates`."""
+    """The graph with each quantizer as it stands after `updates`."""
     rewriter, ranges = Rewriter(graph, "export"), metadata.get(KEY, {}).get("ranges", {})
     for op in rewriter:
         if op.kind != "quantize_activation":
@@ -43,7 +43,7 @@ def _dynamic(x: Any, axes: list[int], bits: int, symmetric: bool) -> Any:
 
 
 def _rounded(x: Any, low: Any, high: Any, bits: int, symmetric: bool) -> Any:
-    """As `backend.quantise.fake_quantise`, for shapes that are open."""
+    """As `backend.quantize.fake_quantize`, for shapes that are open."""
     largest = paddle.maximum(low.abs(), high.abs())
     step = (2 * largest if symmetric else high - low) / 2.0**bits
     step = step + largest * (1 - step.sign())

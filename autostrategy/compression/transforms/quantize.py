@@ -69,7 +69,7 @@ def _signs(rows: Tensor, bits: int) -> Levels:
     return Levels(codes, step, paddle.zeros_like(step))
 
 
-def fake_quantise(x: Tensor, grid: Grid, span: tuple[float, float] | None = None, seed: int | None = None) -> Tensor:
+def fake_quantize(x: Tensor, grid: Grid, span: tuple[float, float] | None = None, seed: int | None = None) -> Tensor:
     """`x` on its levels, in its own shape and type."""
     if 0 in x.shape:
         return x.clone()

@@ -1,4 +1,4 @@
-"""Whole weights as forward uses them, with the steps of those that are quantised."""
+"""Whole weights as forward uses them, with the steps of those that are quantized."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,7 +17,7 @@ _TOLERANCE = 4e-6  # of a group's largest magnitude
 def effective(
     name: str, weight: Tensor, read: Callable[[str], Tensor], metadata: Mapping[str, Any], updates: int, seed: int
 ) -> tuple[np.ndarray, Grid | None]:
-    """`read` gives the masks. A weight that is not quantised, or is blended with its unrounded self, has no grid."""
+    """`read` gives the masks. A weight that is not quantized, or is blended with its unrounded self, has no grid."""
     grid, qat = None, metadata.get(absmax.KEY, {})
     if name in qat.get("weights", ()):
         weight, step = absmax.rounded_weight(tensors.cast(weight, "float32"), qat["weights"][name], qat["bits"])

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 from autostrategy.backend import modes
 from autostrategy.compiler.settings import TUNED
-from autostrategy.cost.model import Prices
+from autostrategy.cost.model import CostModel
 from autostrategy.engine.autotune.trials import Trials
 from autostrategy.engine.batch import Batch
 from autostrategy.planner import explain, microbenchmarks
 from autostrategy.planner.candidates import Candidate, Problem
-from autostrategy.planner.machine import prices_for
+from autostrategy.planner.machine import cost_model_for
 from autostrategy.planner.search import Search
 from autostrategy.planner.space import completed
 from autostrategy.strategy import Strategy
@@ -21,28 +21,28 @@ if TYPE_CHECKING:
 _TIMED = 4
 
 
-def search(session: "Session", batch: Batch, world_size: int, prices: Prices) -> Search:
+def search(session: "Session", batch: Batch, world_size: int, cost_model: CostModel) -> Search:
     batch.check_rows()
-    problem = Problem(session.model, session.optimizer, session.passes, batch.specs, prices)
+    problem = Problem(session.model, session.optimizer, session.passes, batch.specs, cost_model)
     return Search(problem, session.strategy, world_size)
 
 
-def announcement(best: Candidate, prices: Prices) -> str:
+def announcement(best: Candidate, cost_model: CostModel) -> str:
     return (
         f"the planner chose {explain.describe(best)}: {show_seconds(best.seconds)} an update and a peak of "
-        f"{show_bytes(best.figures.peak_bytes)}, {prices.label}"
+        f"{show_bytes(best.figures.peak_bytes)}, {cost_model.label}"
     )
 
 
 def choose(session: "Session", batch: Batch) -> Strategy:
     """Every rank must call it, and gets the same answer."""
     given, everyone = session.strategy, session.join()
-    prices = prices_for(given, everyone.size)
-    if prices.is_local and everyone.size > prices.cluster.devices:
+    cost_model = cost_model_for(given, everyone.size)
+    if cost_model.is_local and everyone.size > cost_model.cluster.devices:
         with modes.eager():
-            prices.cluster.between_hosts = microbenchmarks.link(everyone)  # type: ignore[assignment]
+            cost_model.cluster.between_hosts = microbenchmarks.link(everyone)  # type: ignore[assignment]
     # All ranks search, as tracing runs the user's code, but hosts differ in their calibrations.
-    found = search(session, batch, everyone.size, prices)
+    found = search(session, batch, everyone.size, cost_model)
     fitting = list(filter(found.fits, found.run()))
     own = [(each.chosen, explain.describe(each), each.seconds) for each in _varied(fitting, given)]
     candidates: list[Any] = everyone.exchange(own, "the planner's choice")[0]
@@ -50,7 +50,7 @@ def choose(session: "Session", batch: Batch) -> Strategy:
         session.note(note)
     chosen = candidates[0][0] if given.auto_mode == "full" else {}
     if given.auto_mode == "full":
-        session.note(announcement(fitting[0], prices))
+        session.note(announcement(fitting[0], cost_model))
     if given.tuning.enable:
         winner = Trials(session, everyone, batch, found.problem.traces).fastest(candidates)
         chosen = winner if given.tuning.run_after_tuning else chosen

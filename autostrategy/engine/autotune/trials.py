@@ -7,7 +7,7 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from autostrategy.backend import host, modes
-from autostrategy.backend.reference.model_copy import StandIn
+from autostrategy.backend.reference.model_copy import ModelCopy
 from autostrategy.backend.reference.trainer import fresh
 from autostrategy.backend.state import snapshots
 from autostrategy.comm import Group
@@ -78,7 +78,7 @@ class Trials:
         strategy = completed(session.strategy, fields)
         strategy.profiler = {}  # type: ignore[assignment]
         strategy.timeout = min(strategy.timeout / 2, _PATIENCE + _PATIENCE_PER_SECOND * predicted)
-        model = StandIn(session.model)
+        model = ModelCopy(session.model)
         try:
             trial = type(session)(model, fresh(session.optimizer.user), strategy, session.passes, self._job)
             trial.traces, trial.is_quiet = self._traces, True
@@ -91,5 +91,5 @@ class Trials:
             return _Outcome(steps, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
         finally:
             if trial is not None and trial.placed:
-                trial.placed.depot.close()
+                trial.placed.offload_store.close()
         return _Outcome(steps)

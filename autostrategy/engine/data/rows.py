@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autostrategy.compiler.micro_batches import Piece, even
+from autostrategy.compiler.micro_batches import MicroBatch, even
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
-from autostrategy.runtime.mesh_groups import Axes
+from autostrategy.runtime.mesh_groups import MeshGroups
 
 Report = dict[str, Any]
 
@@ -30,9 +30,9 @@ class OwnRows(Batch):
         specs = tuple(spec._replace(shape=(count, *spec.shape[1:])) for spec in own.specs)
         return cls(own.names, own.arrays, specs)
 
-    def rows(self, first: int, piece: Piece) -> list[np.ndarray]:
+    def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
         specs = tuple(spec._replace(shape=array.shape) for spec, array in zip(self.specs, self.arrays))
-        return Batch(self.names, self.arrays, specs).rows(0, piece)
+        return Batch(self.names, self.arrays, specs).rows(0, micro_batch)
 
 
 class Assignment(NamedTuple):
@@ -46,7 +46,7 @@ class Assignment(NamedTuple):
         return {str(place): samples.checksum(read[place]) for place in self.probes}
 
 
-def assignment(axes: Axes, count: int, probe: bool) -> Assignment | None:
+def assignment(axes: MeshGroups, count: int, probe: bool) -> Assignment | None:
     """None for a batch that is too small to divide and to probe."""
     if axes.mesh.dp == 1 or count < max(axes.mesh.dp, 3):
         return None

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.compiler.micro_batches import Piece, even
+from autostrategy.compiler.micro_batches import MicroBatch, even
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
 from autostrategy.engine.data.source import source_of
@@ -28,8 +28,8 @@ class _NoShare(Batch):
     def labels(self) -> list[np.ndarray]:
         return [array[:0] for array in super().labels]
 
-    def rows(self, first: int, piece: Piece) -> list[np.ndarray]:
-        return Batch(self.names, self.arrays, self.specs).rows(first, piece)
+    def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
+        return Batch(self.names, self.arrays, self.specs).rows(first, micro_batch)
 
 
 class Shares:

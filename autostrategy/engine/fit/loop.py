@@ -20,7 +20,7 @@ from autostrategy.engine.fit import evaluation
 from autostrategy.engine.fit.evaluation import History, Logs
 from autostrategy.engine.fit.metrics import Metrics
 from autostrategy.engine.fit.progress import Progress
-from autostrategy.engine.fit.resume_state import Position, history_of, storable
+from autostrategy.engine.fit.resume_state import ResumeState, history_of, storable
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
 
@@ -44,7 +44,7 @@ class Fit:
     metrics: Metrics
     notify: Callbacks
     saves: Saves
-    at: Position
+    at: ResumeState
 
     def __post_init__(self) -> None:
         self.history, self._serial = History(), 0
@@ -63,7 +63,7 @@ class Fit:
         if newest is None:
             return True
         checkpoint = checkpoints.opened(self.session, newest)
-        saved = Position.of(checkpoint.manifest.get("fit") or {})
+        saved = ResumeState.of(checkpoint.manifest.get("fit") or {})
         if path is None and len(saved.earlier) < calls:
             return True  # an earlier call left it
         checkpoints.load(self.session, checkpoint)
@@ -164,11 +164,11 @@ class Fit:
     def _drawn(self) -> dict[str, Any]:
         return snapshots.generators() | {"data": [each.state() for each in self._data]}
 
-    def _go_on_drawing(self, moment: str) -> None:
+    def _go_on_drawing(self, ctx: str) -> None:
         if self._generators is not None:
-            for each, state in zip(self._data, self._generators[moment].get("data", ())):
+            for each, state in zip(self._data, self._generators[ctx].get("data", ())):
                 each.restore(state)
-            snapshots.set_generators(self._generators[moment])
+            snapshots.set_generators(self._generators[ctx])
 
     def _stopping(self) -> bool:
         """A callback may decide on one rank alone, as by its clock."""

@@ -9,7 +9,7 @@ from autostrategy.engine.fit.evaluation import History, Logs
 
 
 @dataclass
-class Position:
+class ResumeState:
     epoch: int = 0
     step: int = 0  # the batches of this epoch that are done
     batch_size: int | None = None
@@ -25,7 +25,7 @@ class Position:
     generators: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
-    def of(cls, saved: dict[str, Any]) -> "Position":
+    def of(cls, saved: dict[str, Any]) -> "ResumeState":
         return cls(**{each.name: saved[each.name] for each in fields(cls) if each.name in saved})
 
     def own_generators(self, group: Group, same_data: bool) -> dict[str, Any] | None:

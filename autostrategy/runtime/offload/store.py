@@ -15,8 +15,8 @@ from autostrategy.runtime.slots import OffloadedSlot, Store
 from autostrategy.utils.terminal import printable
 
 
-class Depot:
-    """Makes offloaded slots. Their files go when the depot and the last of its slots do."""
+class OffloadStore:
+    """Makes offloaded slots. Their files go when the store and the last of its slots do."""
 
     def __init__(self, rank: int, profiler: Profiler) -> None:
         self.rank, self.profiler = rank, profiler
@@ -97,8 +97,8 @@ class _Memory:
 
 
 class _File:
-    def __init__(self, depot: Depot, offload: Offload, file: SwapFile, offset: int, dtype: str) -> None:
-        self._depot, self._offload, self._file, self._offset, self._dtype = depot, offload, file, offset, dtype
+    def __init__(self, offload_store: OffloadStore, offload: Offload, file: SwapFile, offset: int, dtype: str) -> None:
+        self._depot, self._offload, self._file, self._offset, self._dtype = offload_store, offload, file, offset, dtype
 
     def load(self, start: int, target: Tensor) -> None:
         for offset, part, staged in self._staged(start, target):

@@ -7,16 +7,16 @@ import paddle
 
 from autostrategy.backend import tensors
 from autostrategy.backend.state import optimizer_kernels
-from autostrategy.backend.state.optimizers import Rule
+from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph.dtypes import widened
 
 Powers = tuple[float, float]
 
 
-def advanced(powers: Powers, rule: Rule) -> Powers:
+def advanced(powers: Powers, hyper: ParamHyperparams) -> Powers:
     """Those of the next update, rounded as Paddle's own float32 accumulators are."""
-    first, second = np.array(powers, "float32") * np.array([rule.beta1, rule.beta2], "float32")
+    first, second = np.array(powers, "float32") * np.array([hyper.beta1, hyper.beta2], "float32")
     return float(first), float(second)
 
 
@@ -24,31 +24,31 @@ def wide(tensor: Tensor) -> Tensor:
     return tensors.cast(tensor, widened(tensors.dtype_name(tensor.dtype)))
 
 
-def clipped(rule: Rule, grad: Tensor, scale: float) -> Tensor:
+def clipped(hyper: ParamHyperparams, grad: Tensor, scale: float) -> Tensor:
     """`scale` undoes the loss scale and clips by norm."""
     grad = wide(grad) if scale == 1 else wide(grad) * scale
-    if rule.clip and rule.clip.kind == "value":
-        return paddle.clip(grad, rule.clip.low, rule.clip.limit)
+    if hyper.clip and hyper.clip.kind == "value":
+        return paddle.clip(grad, hyper.clip.low, hyper.clip.limit)
     return grad
 
 
-def regularised(rule: Rule, param: Tensor, grad: Tensor, scale: float) -> Tensor:
-    grad = clipped(rule, grad, scale)
-    if rule.l1:
-        grad = grad + paddle.sign(param) * rule.l1
-    if rule.rescale != 1:
-        grad = grad * rule.rescale
-    return grad + param * rule.l2 if rule.l2 else grad
+def regularized(hyper: ParamHyperparams, param: Tensor, grad: Tensor, scale: float) -> Tensor:
+    grad = clipped(hyper, grad, scale)
+    if hyper.l1:
+        grad = grad + paddle.sign(param) * hyper.l1
+    if hyper.rescale != 1:
+        grad = grad * hyper.rescale
+    return grad + param * hyper.l2 if hyper.l2 else grad
 
 
-def lamb_moments(rule: Rule, grad: Tensor, moments: Mapping[str, Tensor]) -> None:
-    moments["moment1"].scale_(rule.beta1).add_(grad * (1 - rule.beta1))
-    moments["moment2"].scale_(rule.beta2).add_(grad * grad * (1 - rule.beta2))
+def lamb_moments(hyper: ParamHyperparams, grad: Tensor, moments: Mapping[str, Tensor]) -> None:
+    moments["moment1"].scale_(hyper.beta1).add_(grad * (1 - hyper.beta1))
+    moments["moment2"].scale_(hyper.beta2).add_(grad * grad * (1 - hyper.beta2))
 
 
-def lamb_direction(rule: Rule, param: Tensor, moments: Mapping[str, Tensor], powers: Powers) -> Tensor:
+def lamb_direction(hyper: ParamHyperparams, param: Tensor, moments: Mapping[str, Tensor], powers: Powers) -> Tensor:
     root = paddle.sqrt(moments["moment2"] / (1 - powers[1]))
-    return moments["moment1"] / (1 - powers[0]) / (root + rule.epsilon) + param * rule.decay
+    return moments["moment1"] / (1 - powers[0]) / (root + hyper.epsilon) + param * hyper.decay
 
 
 class Arithmetic:
@@ -59,7 +59,7 @@ class Arithmetic:
 
     def update(
         self,
-        rule: Rule,
+        hyper: ParamHyperparams,
         param: Tensor,
         grad: Tensor,
         moments: Mapping[str, Tensor],
@@ -68,7 +68,7 @@ class Arithmetic:
         powers: Powers,
     ) -> None:
         """In place. For Lamb the moments are up to date, and `rate` includes the trust ratio."""
-        if rule.kind == "lamb":
-            param.subtract_(lamb_direction(rule, param, moments, powers) * rate)
+        if hyper.kind == "lamb":
+            param.subtract_(lamb_direction(hyper, param, moments, powers) * rate)
         else:
-            optimizer_kernels.update(rule, param, regularised(rule, param, grad, scale), moments, rate, powers)
+            optimizer_kernels.update(hyper, param, regularized(hyper, param, grad, scale), moments, rate, powers)

@@ -9,27 +9,27 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.state.optimizers import Rule
+from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, advanced
 from autostrategy.runtime.state.training_state import State
 
 
-def _has_cpu_habits(rule: Rule) -> bool:
-    return rule.kind == "adam" and modes.device() == "cpu"
+def _has_cpu_habits(hyper: ParamHyperparams) -> bool:
+    return hyper.kind == "adam" and modes.device() == "cpu"
 
 
 class SparseRows:
     """The rows that one update's batch looks up, for the tables whose update depends on them."""
 
-    def __init__(self, state: State, rules: Mapping[str, Rule]) -> None:
-        self._state, self._rules = state, rules
+    def __init__(self, state: State, hyperparams: Mapping[str, ParamHyperparams]) -> None:
+        self._state, self._hyperparams = state, hyperparams
         self._seen: dict[str, list[np.ndarray]] = defaultdict(lambda: [np.empty(0, "int64")])
         self.rows: dict[str, np.ndarray] = {}  # sorted, and counted within this rank's part of the table
 
     def _matter(self, name: str) -> bool:
-        rule = self._rules[name]
-        return not rule.densifies and (rule.lazy or rule.kind == "other" or _has_cpu_habits(rule))
+        hyper = self._hyperparams[name]
+        return not hyper.densifies and (hyper.lazy or hyper.kind == "other" or _has_cpu_habits(hyper))
 
     def record(self, name: str, ids: Tensor) -> None:
         if self._matter(name):
@@ -64,7 +64,7 @@ class SparseRows:
 def update_elements(
     kernels: Arithmetic,
     elements: np.ndarray,
-    rule: Rule,
+    hyper: ParamHyperparams,
     param: Tensor,
     grad: Tensor,
     moments: Mapping[str, Tensor],
@@ -77,14 +77,14 @@ def update_elements(
     Paddle's sparse Adam on a CPU has two habits: it corrects the bias with the next update's powers, and it leaves
     epsilon uncorrected for the rows that have no gradient.
     """
-    if _has_cpu_habits(rule):
-        powers = advanced(powers, rule)
+    if _has_cpu_habits(hyper):
+        powers = advanced(powers, hyper)
     index, wholes = tensors.from_numpy(elements), [param, *moments.values()]
     picked = [paddle.gather(tensor, index) for tensor in (grad, *wholes)] if elements.size else []
-    if not rule.lazy:
-        idle = replace(rule, epsilon=rule.epsilon / math.sqrt(1 - powers[1]))
+    if not hyper.lazy:
+        idle = replace(hyper, epsilon=hyper.epsilon / math.sqrt(1 - powers[1]))
         kernels.update(idle, param, grad, moments, scale, rate, powers)
     if picked:
-        kernels.update(rule, picked[1], picked[0], dict(zip(moments, picked[2:])), scale, rate, powers)
+        kernels.update(hyper, picked[1], picked[0], dict(zip(moments, picked[2:])), scale, rate, powers)
         for whole, values in zip(wholes, picked[1:]):
             tensors.assign(whole, paddle.scatter(whole, index, values))

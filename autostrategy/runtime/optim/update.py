@@ -13,9 +13,9 @@ from autostrategy.graph import LossScaling
 from autostrategy.runtime.optim import arithmetic
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers
 from autostrategy.runtime.optim.sparse import SparseRows, update_elements
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Counters
-from autostrategy.runtime.state.tiles import sweep
+from autostrategy.runtime.state.tiles import iter_tiles
 from autostrategy.runtime.state.training_state import State
 from autostrategy.utils.terminal import show_name
 
@@ -25,35 +25,35 @@ class Update:
 
     def __init__(self, state: State, optimizer: Optimizer, note: Callable[[str], None]) -> None:
         self._state, self._optimizer, self._note = state, optimizer, note
-        self._rules, self._counters = optimizer.rules, state.counters
-        self._names = [name for name, bucket in state.homes.items() if bucket.trainable]
-        self._held = [held for held in state.held.values() if held.bucket.trainable]
-        self._scaling = state.layout.placement.scaling
+        self._hyperparams, self._counters = optimizer.hyperparams, state.counters
+        self._names = [name for name, bucket in state.bucket_of.items() if bucket.trainable]
+        self._buckets = [bucket_state for bucket_state in state.buckets.values() if bucket_state.bucket.trainable]
+        self._scaling = state.layout.storage.scaling
         if self._scaling and (self._counters.loss_scale is None or not self._scaling.dynamic):
             self._counters.loss_scale = self._scaling.initial
         self.loss_scale = (self._scaling and self._counters.loss_scale) or 1.0
         self._rate = optimizer.learning_rate()
         self._scales: dict[str, float] = {}
         self._trust: dict[str, float] = {}
-        self.sparse = SparseRows(state, self._rules)
+        self.sparse = SparseRows(state, self._hyperparams)
         self.skipped = False
         self.grad_norm: float | None = None
-        for held in self._held:
-            held.begin_update()
+        for bucket_state in self._buckets:
+            bucket_state.begin_update()
 
     def run_hooks(self, name: str) -> None:
         """On every rank, a weight's hooks get what they would on one device: its whole gradient, unscaled."""
-        state, held = self._state, self._state.holder(name)
-        for each in self._held:
+        state, bucket_state = self._state, self._state.bucket_state_of(name)
+        for each in self._buckets:
             each.wait()
-        if held:
-            held.complete()
+        if bucket_state:
+            bucket_state.complete()
         grad = arithmetic.wide(state.whole(name, "grad")) / self.loss_scale
         if self.loss_scale != 1 and not np.isfinite(tensors.to_numpy(grad)).all():
             return  # a hook that clips would hide the overflow
         grad = state.model.weights[name].hooked(grad) * self.loss_scale
-        if held:
-            held.fill("grad", name, state.part(name, tensors.cast(grad, held.specs["grad"].dtype)))
+        if bucket_state:
+            bucket_state.fill("grad", name, state.part(name, tensors.cast(grad, bucket_state.specs["grad"].dtype)))
 
     def measure(self, kernels: Arithmetic) -> None:
         """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
@@ -61,14 +61,17 @@ class Update:
         axes = self._state.axes
         replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
         squares: dict[str, float] = defaultdict(float)
-        for held in self._held:
-            held.wait()
-            held.complete()
+        for bucket_state in self._buckets:
+            bucket_state.wait()
+            bucket_state.complete()
             # Replicas hold the same gradients, so each counts a part.
-            start, stop = (held.start + (held.stop - held.start) * r // replicas for r in (replica, replica + 1))
-            parts = [part for part in held.bucket.within(start, stop) if self._state.counts(part[0].name)]
+            start, stop = (
+                bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas
+                for r in (replica, replica + 1)
+            )
+            parts = [part for part in bucket_state.bucket.within(start, stop) if self._state.counts(part[0].name)]
             if parts:
-                sums = kernels.sums_of_squares([held.slot("grad").read(low, high) for _, low, high in parts])
+                sums = kernels.sums_of_squares([bucket_state.slot("grad").read(low, high) for _, low, high in parts])
                 squares.update(zip((member.name for member, _, _ in parts), sums))
         self._state.check_swaps("the update was dropped, and no weight was changed")
         norms = np.sqrt(self._summed([squares], "the gradient norm")[0]) / self.loss_scale
@@ -86,11 +89,11 @@ class Update:
         self._clip(dict(zip(self._names, norms.tolist())))
 
     def _note_idle_lazy_mode(self) -> None:
-        lazy = [name for name in self._names if self._rules[name].lazy]
+        lazy = [name for name in self._names if self._hyperparams[name].lazy]
         if lazy and self.sparse.rows.keys().isdisjoint(lazy):
             self._note(
                 "lazy_mode has no effect: it applies to the table of an Embedding(sparse=True) that has no other use "
-                "and no regulariser, under Adam, a subclass of it, or AdamW"
+                "and no regularizer, under Adam, a subclass of it, or AdamW"
             )
 
     def _summed(self, rows: list[dict[str, float]], what: str) -> np.ndarray:
@@ -101,26 +104,28 @@ class Update:
     def _clip(self, norms: dict[str, float]) -> None:
         groups: dict[int, float] = defaultdict(float)
         for name, norm in norms.items():
-            if (clip := self._rules[name].clip) and clip.kind == "global_norm":
+            if (clip := self._hyperparams[name].clip) and clip.kind == "global_norm":
                 groups[clip.group] += norm * norm
         self.grad_norm = math.sqrt(sum(groups.values())) if groups else None
         for name, norm in norms.items():
             self._scales[name] = 1 / self.loss_scale
-            if (clip := self._rules[name].clip) and clip.kind != "value":
+            if (clip := self._hyperparams[name].clip) and clip.kind != "value":
                 norm = math.sqrt(groups[clip.group]) if clip.kind == "global_norm" else norm
                 self._scales[name] *= clip.limit / norm if norm > clip.limit else 1.0
 
     def _powers(self, name: str) -> Powers:
-        first, second = self._rules[name].first_powers
+        first, second = self._hyperparams[name].first_powers
         return self._counters.powers.get(name) or (float(np.float32(first)), float(np.float32(second)))
 
-    def _parts(self, held: Held, weights_too: bool) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Tensor]]]:
+    def _parts(
+        self, bucket_state: BucketState, weights_too: bool
+    ) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Tensor]]]:
         """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
-        moments = held.bucket.moments
-        for name, parts in sweep(held, (*moments, "param", "master") if weights_too else moments):
-            param = arithmetic.wide(parts[held.exact])
+        moments = bucket_state.bucket.moments
+        for name, parts in iter_tiles(bucket_state, (*moments, "param", "master") if weights_too else moments):
+            param = arithmetic.wide(parts[bucket_state.exact])
             yield name, param, parts["grad"], {moment: parts[moment] for moment in moments}
-            if weights_too and not self._state.shares_masters(held):
+            if weights_too and not self._state.shares_masters(bucket_state):
                 tensors.assign(parts["param"], param)
 
     def lamb_trust(self, kernels: Arithmetic) -> None:
@@ -129,31 +134,31 @@ class Update:
             return
         weights: dict[str, float] = defaultdict(float)
         steps: dict[str, float] = defaultdict(float)
-        for held in self._held:
-            for name, param, grad, moments in self._parts(held, weights_too=False):
-                rule = self._rules[name]
-                arithmetic.lamb_moments(rule, arithmetic.regularised(rule, param, grad, self._scales[name]), moments)
+        for bucket_state in self._buckets:
+            for name, param, grad, moments in self._parts(bucket_state, weights_too=False):
+                hyper = self._hyperparams[name]
+                arithmetic.lamb_moments(hyper, arithmetic.regularized(hyper, param, grad, self._scales[name]), moments)
                 if self._state.counts(name) and self._state.axes.index("replica") == 0:
-                    direction = arithmetic.lamb_direction(rule, param, moments, self._powers(name))
+                    direction = arithmetic.lamb_direction(hyper, param, moments, self._powers(name))
                     sums = kernels.sums_of_squares([param, direction])
                     weights[name] += sums[0]
                     steps[name] += sums[1]
         for name, weight, step in zip(self._names, *self._summed([weights, steps], "Lamb's trust ratios")):
-            rule = self._rules[name]
-            if (rule.decay > 0 or rule.always_adapt) and weight > 0 and step > 0:
+            hyper = self._hyperparams[name]
+            if (hyper.decay > 0 or hyper.always_adapt) and weight > 0 and step > 0:
                 self._trust[name] = math.sqrt(weight / step)
 
-    def apply(self, held: Held, kernels: Arithmetic) -> None:
+    def apply(self, bucket_state: BucketState, kernels: Arithmetic) -> None:
         if self.skipped:
             return
-        reached = {member.name: start - member.offset for member, start, _ in held.owned()}
-        for name, param, grad, moments in self._parts(held, weights_too=True):
-            rule = self._rules[name]
-            rate = self._rate * rule.rate * self._trust.get(name, 1.0)
-            step = (rule, param, grad, moments, self._scales[name], rate, self._powers(name))
+        reached = {member.name: start - member.offset for member, start, _ in bucket_state.owned()}
+        for name, param, grad, moments in self._parts(bucket_state, weights_too=True):
+            hyper = self._hyperparams[name]
+            rate = self._rate * hyper.rate * self._trust.get(name, 1.0)
+            step = (hyper, param, grad, moments, self._scales[name], rate, self._powers(name))
             if name in self.sparse.rows:
                 start, reached[name] = reached[name], reached[name] + param.shape[0]
-                elements = self.sparse.elements(name, held.members[name].shape[1], start, reached[name])
+                elements = self.sparse.elements(name, bucket_state.members[name].shape[1], start, reached[name])
                 update_elements(kernels, elements, *step)
             else:
                 kernels.update(*step)
@@ -162,14 +167,14 @@ class Update:
         """Hand whole weights to the user's own optimizer."""
         if self.skipped:
             return
-        members = [(held, name) for held in self._held for name in held.members]
+        members = [(bucket_state, name) for bucket_state in self._buckets for name in bucket_state.members]
         self._optimizer.step(
             {
                 name: (
-                    held.view(held.exact, name),
-                    arithmetic.clipped(self._rules[name], held.view("grad", name), self._scales[name]),
+                    bucket_state.view(bucket_state.exact, name),
+                    arithmetic.clipped(self._hyperparams[name], bucket_state.view("grad", name), self._scales[name]),
                 )
-                for held, name in members
+                for bucket_state, name in members
             },
             self.sparse.rows,
         )
@@ -177,9 +182,9 @@ class Update:
     def finish(self) -> None:
         self._counters.updates += 1
         for name in () if self.skipped else self._names:
-            rule = self._rules[name]
-            if "moment2" in rule.moments:
-                self._counters.powers[name] = arithmetic.advanced(self._powers(name), rule)
+            hyper = self._hyperparams[name]
+            if "moment2" in hyper.moments:
+                self._counters.powers[name] = arithmetic.advanced(self._powers(name), hyper)
         self._state.half_updated = False
 
 

@@ -6,18 +6,18 @@ from concurrent.futures import Future
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import Group
-from autostrategy.graph import Bucket, Member, Placement
+from autostrategy.graph import Bucket, Member, StorageConfig
 from autostrategy.graph.storage import TILE, Offload
-from autostrategy.runtime.offload.store import Depot
+from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.slots import Slot
 
 
-class Held:
-    def __init__(self, bucket: Bucket, placement: Placement, shard: int, depot: Depot) -> None:
-        self.bucket, self.placement = bucket, placement
+class BucketState:
+    def __init__(self, bucket: Bucket, storage: StorageConfig, shard: int, offload_store: OffloadStore) -> None:
+        self.bucket, self.storage = bucket, storage
         self.members = {member.name: member for member in bucket.members}
-        self.specs = bucket.slots(placement)
-        size = bucket.numel // placement.shard_degree
+        self.specs = bucket.slots(storage)
+        size = bucket.numel // storage.shard_degree
         self.start, self.stop = shard * size, (shard + 1) * size  # the range that this rank updates
         self.reducing: Future[None] | None = None
         self._slots: dict[str, Slot] = {}
@@ -25,11 +25,11 @@ class Held:
         self._targets: dict[str, Tensor] = {}
         self._written: set[str] = set()
         self._shard_written = False
-        self.parked: set[str] = set()
+        self.offloaded: set[str] = set()
         for name, spec in self.specs.items():
-            if offload := placement.offload(name):
+            if offload := storage.offload(name):
                 sparse = offload.sparse and name not in ("param", "master")  # those are filled at once
-                self._slots[name] = depot.slot(self.start, self.stop, spec.dtype, offload, sparse)
+                self._slots[name] = offload_store.slot(self.start, self.stop, spec.dtype, offload, sparse)
 
     def slot(self, name: str) -> Slot:
         """Allocated on first use, so that a model's own copy can go piece by piece as this one fills."""
@@ -39,22 +39,22 @@ class Held:
             self._slots[name] = Slot(start, stop, dtype)
         return self._slots[name]
 
-    def park(self, name: str, depot: Depot, offload: Offload) -> None:
+    def offload(self, name: str, offload_store: OffloadStore, offload: Offload) -> None:
         """Move a slot off the device until `reload`. Gradients are dropped, as each update overwrites them."""
-        if name not in self._slots or name in self.parked or self.placement.offload(name):
+        if name not in self._slots or name in self.offloaded or self.storage.offload(name):
             return
         if name == "grad":
             del self._slots[name]
             self._grads, self._targets = None, {}
         else:
             old = self._slots[name]
-            self._move(name, depot.slot(old.start, old.stop, old.dtype, offload))
-            self.parked.add(name)
+            self._move(name, offload_store.slot(old.start, old.stop, old.dtype, offload))
+            self.offloaded.add(name)
 
     def reload(self, name: str) -> None:
         old = self._slots[name]
         self._move(name, Slot(old.start, old.stop, old.dtype))
-        self.parked.remove(name)
+        self.offloaded.remove(name)
 
     def _move(self, name: str, new: Slot) -> None:
         for start in range(new.start, new.stop, TILE):
@@ -87,7 +87,7 @@ class Held:
         Any thread may call it. This one allocates, since it will free, and allocators keep accounts by thread.
         """
         slot = self.slot("param")
-        if self.placement.shard_degree == 1 and not self.placement.offload_params:
+        if self.storage.shard_degree == 1 and not self.storage.offload_params:
             return lambda: slot.read(self.start, self.stop)
         whole = tensors.empty([self.bucket.numel], self.bucket.dtype)
 
@@ -121,7 +121,7 @@ class Held:
         (tensors.assign if is_first else tensors.add_into)(target, grad)
 
     def _whole_grads(self) -> Tensor:
-        if self._grads is None and not self.placement.shard_grads:
+        if self._grads is None and not self.storage.shard_grads:
             self._grads = self.slot("grad").read(0, self.bucket.numel)
         elif self._grads is None:
             self._grads = tensors.empty([self.bucket.numel], self.specs["grad"].dtype)
@@ -136,14 +136,14 @@ class Held:
         for name in self.members.keys() - self._written:
             self.target(name)[0].zero_()
         grads = self._whole_grads()
-        if self.placement.shard_grads:
+        if self.storage.shard_grads:
             self._grads, self._targets = None, {}
             self._written.clear()
         return grads
 
     def reduce_scatter(self, grads: Tensor, group: Group) -> None:
         shard = group.reduce_scatter(grads, f"the reduce-scatter of {self.bucket}")
-        if self.placement.shard_grads:
+        if self.storage.shard_grads:
             slot = self.slot("grad")
             if self._shard_written:
                 tensors.add_into(shard, slot.read(self.start, self.stop))
@@ -159,7 +159,7 @@ class Held:
 
     def complete(self) -> None:
         """Make this rank's range of the gradients valid, also where backward gave none."""
-        if not self.placement.shard_grads:
+        if not self.storage.shard_grads:
             self.take_grads()
         elif not self._shard_written:
             self.slot("grad").write(self.start, tensors.full([self.stop - self.start], 0, self.specs["grad"].dtype))

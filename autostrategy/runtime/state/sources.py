@@ -44,7 +44,7 @@ class Unplaced(Source):
 
     @abstractmethod
     def contents(self) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
-        """The name, slot, dtype and shape of every tensor, in the order in which weights are initialised."""
+        """The name, slot, dtype and shape of every tensor, in the order in which weights are initialized."""
 
     @abstractmethod
     def local(self, name: str, slot: str = "param") -> Tensor | None:
@@ -58,7 +58,7 @@ class ModelSource(Unplaced):
         self._model, self._optimizer = model, optimizer
         self._group = world.group(tuple(range(world.size)))
         self.counters = Counters(seed=self._group.exchange(seed, "the choice of a seed")[0])
-        for name in optimizer.rules if optimizer else ():
+        for name in optimizer.hyperparams if optimizer else ():
             first, second = (self._accumulator(name, slot) for slot in ("beta1_pow", "beta2_pow"))
             if first is not None and second is not None:
                 self.counters.powers[name] = (first.item(0), second.item(0))
@@ -67,8 +67,8 @@ class ModelSource(Unplaced):
         return self._optimizer.accumulator(name, slot) if self._optimizer else None
 
     def moments(self, name: str) -> tuple[str, ...]:
-        rule = self._optimizer.rules.get(name) if self._optimizer else None
-        return tuple(slot for slot in (rule.moments if rule else ()) if self._accumulator(name, slot) is not None)
+        hyper = self._optimizer.hyperparams.get(name) if self._optimizer else None
+        return tuple(slot for slot in (hyper.moments if hyper else ()) if self._accumulator(name, slot) is not None)
 
     def contents(self) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
         for name, weight in self._model.weights.items():

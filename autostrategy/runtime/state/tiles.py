@@ -9,26 +9,28 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import world
 from autostrategy.graph.storage import TILE, Offload
 from autostrategy.runtime.slots import OffloadedSlot
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 
-READING, WRITING = "swap reads", "swap writes"  # lanes
+READING, WRITING = "swap reads", "swap writes"  # threads
 
 
-def sweep(held: Held, changed: Collection[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
+def iter_tiles(bucket_state: BucketState, changed: Collection[str]) -> Iterator[tuple[str, dict[str, Tensor]]]:
     """Parts of the weights that this rank updates: a name, and that part of every slot.
 
     The caller changes the slots named in `changed` in place.
     """
-    slots = {name: held.slot(name) for name in held.specs}
+    slots = {name: bucket_state.slot(name) for name in bucket_state.specs}
     away = {name: slot for name, slot in slots.items() if isinstance(slot, OffloadedSlot)}
-    staging = held.placement.staging or Offload()
+    staging = bucket_state.storage.staging or Offload()
     if not away:
-        for member, start, stop in held.owned():
+        for member, start, stop in bucket_state.owned():
             for low, high in tiles(start, stop, TILE):
                 yield member.name, {name: slot.read(low, high) for name, slot in slots.items()}
         return
-    for start, stop, staged in _staged(away, changed, tiles(held.start, held.stop, staging.tile), staging):
-        for member, low, high in held.bucket.within(start, stop):
+    for start, stop, staged in _staged(
+        away, changed, tiles(bucket_state.start, bucket_state.stop, staging.tile), staging
+    ):
+        for member, low, high in bucket_state.bucket.within(start, stop):
             parts = {name: tensors.window(tile, low - start, high - start) for name, tile in staged.items()}
             yield member.name, parts | {name: slot.read(low, high) for name, slot in slots.items() if name not in away}
 
@@ -64,10 +66,10 @@ def _staged(
         if transfer := pending.pop(index % len(ring), None):
             transfer.result()
 
-    def start(work: Callable[[int], None], index: int, lane: str | None) -> None:
+    def start(work: Callable[[int], None], index: int, thread: str | None) -> None:
         settle(index)
-        if lane:
-            pending[index % len(ring)] = world().lane(lane).submit(partial(work, index))
+        if thread:
+            pending[index % len(ring)] = world().thread(thread).submit(partial(work, index))
         else:
             work(index)
 

@@ -12,19 +12,19 @@ from autostrategy.backend.capture.model import Model
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError, StrategyError
-from autostrategy.graph import Graph, Split
+from autostrategy.graph import Graph, Shard
 from autostrategy.graph.storage import TILE, Offload
-from autostrategy.runtime.mesh_groups import Axes
-from autostrategy.runtime.offload.store import Depot
+from autostrategy.runtime.mesh_groups import MeshGroups
+from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.profiler.events import Profiler
-from autostrategy.runtime.state.buckets import Held
+from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
 from autostrategy.runtime.state.tiles import tiles
 from autostrategy.runtime.state.writes import Writes
 from autostrategy.utils.terminal import show_name
 
 
-class Dormant(Mapping[str, Tensor]):
+class FrozenMoments(Mapping[str, Tensor]):
     """A weight's moments while it is not trained. Those of a checkpoint stay there until they are asked for."""
 
     def __init__(self) -> None:
@@ -55,27 +55,27 @@ class Dormant(Mapping[str, Tensor]):
 class State(Source):
     """Weights that the layout puts in buckets are held by their stages; the rest is whole on every rank."""
 
-    def __init__(self, layout: Graph, model: Model, axes: Axes, source: Source, profiler: Profiler) -> None:
+    def __init__(self, layout: Graph, model: Model, axes: MeshGroups, source: Source, profiler: Profiler) -> None:
         self.layout, self.model, self.axes, self.profiler = layout, model, axes, profiler
         self.counters = source.counters
-        self.homes = layout.homes
+        self.bucket_of = layout.bucket_of
         self.half_updated = False  # from an update's first change to its last
-        self.depot = Depot(axes.world.rank, profiler)
+        self.offload_store = OffloadStore(axes.world.rank, profiler)
         try:
-            with self.depot.deferring():
-                self.held = {
-                    bucket.number: Held(bucket, layout.placement, axes.index("shard"), self.depot)
+            with self.offload_store.deferring():
+                self.buckets = {
+                    bucket.number: BucketState(bucket, layout.storage, axes.index("shard"), self.offload_store)
                     for bucket in layout.buckets
                     if axes.at.pp in self.layout.owners(bucket)
                 }
             self.check_swaps("no weight was moved")
         except OSError as error:
-            self.depot.close()
+            self.offload_store.close()
             raise StrategyError(str(error)) from None
         self._values: dict[str, Tensor] = {}
         self.writes = Writes(weakref.proxy(self))  # a cycle would put off freeing the state
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
-        self.dormant: dict[str, Dormant] = {}
+        self.dormant: dict[str, FrozenMoments] = {}
         for weight in list(model.weights.values()):
             self._take(weight, source)
         self.writes.settle()
@@ -83,32 +83,37 @@ class State(Source):
 
     def check_swaps(self, outcome: str) -> None:
         """Every rank must call it. All raise if a swap file has failed on any."""
-        if self.layout.placement.staging:
-            self.depot.agree(self.axes.group("world"), outcome)
+        if self.layout.storage.staging:
+            self.offload_store.agree(self.axes.group("world"), outcome)
 
-    def park(self, wanted: Callable[[Held, str], bool], offload: Offload) -> None:
+    def offload(self, wanted: Callable[[BucketState, str], bool], offload: Offload) -> None:
         """Move the slots that are `wanted` off the device. They can still be read."""
         self.catch_up()
         self.round_masters()
-        depot = Depot(self.axes.world.rank, self.profiler)
+        offload_store = OffloadStore(self.axes.world.rank, self.profiler)
         self._values.clear()
-        for held in self.held.values():
+        for bucket_state in self.buckets.values():
             try:
-                for slot in held.specs:
-                    if wanted(held, slot):
-                        held.park(slot, depot, offload)
+                for slot in bucket_state.specs:
+                    if wanted(bucket_state, slot):
+                        bucket_state.offload(slot, offload_store, offload)
             finally:
-                self._show(held)
+                self._show(bucket_state)
         self.writes.settle()
         host.trim()
 
     def reload(self, only: str | None = None) -> None:
-        wanted = [(held, slot) for held in self.held.values() for slot in held.parked if only in (None, slot)]
+        wanted = [
+            (bucket_state, slot)
+            for bucket_state in self.buckets.values()
+            for slot in bucket_state.offloaded
+            if only in (None, slot)
+        ]
         if wanted:
             self.catch_up()
-            for held, slot in wanted:
-                held.reload(slot)
-                self._show(held)
+            for bucket_state, slot in wanted:
+                bucket_state.reload(slot)
+                self._show(bucket_state)
             self.writes.settle()
 
     def catch_up(self) -> None:
@@ -119,7 +124,7 @@ class State(Source):
             whole = weight.read()
             _check_fit(weight, whole)
             self._values.pop(weight.name, None)
-            if weight.name in self.homes:
+            if weight.name in self.bucket_of:
                 self._write(weight.name, whole)
                 self._share(weight)
             else:
@@ -129,32 +134,40 @@ class State(Source):
 
     def _edit(self, name: str, change: Callable[[Tensor], object]) -> None:
         """An in-place op on a released weight. The ranks that hold its parts must all call it."""
-        weight, held = self.model.weights[name], self.holder(name)
+        weight, bucket_state = self.model.weights[name], self.bucket_state_of(name)
         # Other pipeline stages run it on zeros, so that all ranks draw the same random numbers.
-        whole = self._joined(held, name, held.exact) if held else tensors.full(weight.shape, 0, weight.dtype)
+        whole = (
+            self._joined(bucket_state, name, bucket_state.exact)
+            if bucket_state
+            else tensors.full(weight.shape, 0, weight.dtype)
+        )
         whole = tensors.cast(whole, weight.dtype)
         change(whole)
         _check_fit(weight, whole)
-        if held:
+        if bucket_state:
             self._write(name, whole)
         else:
             self.writes.forget(name)
 
     def _write(self, name: str, whole: Tensor) -> None:
         self.writes.add(name, whole)
-        if held := self.holder(name):
-            for slot in {"param", held.exact}:
-                held.fill(slot, name, self.part(name, whole))
+        if bucket_state := self.bucket_state_of(name):
+            for slot in {"param", bucket_state.exact}:
+                bucket_state.fill(slot, name, self.part(name, whole))
 
-    def shares_masters(self, held: Held) -> bool:
+    def shares_masters(self, bucket_state: BucketState) -> bool:
         """The model's own weights are then the masters, which the user may write to at any time between batches."""
-        return held.exact == "master" and not held.specs["master"].sharded and "master" not in held.parked
+        return (
+            bucket_state.exact == "master"
+            and not bucket_state.specs["master"].sharded
+            and "master" not in bucket_state.offloaded
+        )
 
     def round_masters(self) -> None:
         """Shared masters are rounded before each batch and not after each update, so no write to them is missed."""
-        for held in filter(self.shares_masters, self.held.values()):
-            for start, stop in tiles(0, held.bucket.numel, TILE):
-                held.slot("param").write(start, held.slot("master").read(start, stop))
+        for bucket_state in filter(self.shares_masters, self.buckets.values()):
+            for start, stop in tiles(0, bucket_state.bucket.numel, TILE):
+                bucket_state.slot("param").write(start, bucket_state.slot("master").read(start, stop))
 
     def take_moments(self, source: Source) -> None:
         """Go on from those that `source` has."""
@@ -162,59 +175,63 @@ class State(Source):
         for name in self.model.weights:
             self._take_moments(name, source)
 
-    def _show(self, held: Held) -> None:
-        for name in held.members:
+    def _show(self, bucket_state: BucketState) -> None:
+        for name in bucket_state.members:
             self._share(self.model.weights[name])
 
     def _share(self, weight: Weight) -> None:
         """The model's own copy of a bucketed weight follows ours where that is whole, and is released otherwise."""
         self.writes.reset()
-        held = self.holder(weight.name)
-        is_whole = held and held.specs[held.exact] == (weight.dtype, False) and self.split(weight.name) is None
-        if held and is_whole and held.exact not in held.parked:
-            weight.follow(held.view(held.exact, weight.name))
+        bucket_state = self.bucket_state_of(weight.name)
+        is_whole = (
+            bucket_state
+            and bucket_state.specs[bucket_state.exact] == (weight.dtype, False)
+            and self.split(weight.name) is None
+        )
+        if bucket_state and is_whole and bucket_state.exact not in bucket_state.offloaded:
+            weight.follow(bucket_state.view(bucket_state.exact, weight.name))
         else:
             weight.release(self._edit)
 
-    def holder(self, name: str) -> Held | None:
-        return self.held.get(self.homes[name].number) if name in self.homes else None
+    def bucket_state_of(self, name: str) -> BucketState | None:
+        return self.buckets.get(self.bucket_of[name].number) if name in self.bucket_of else None
 
-    def split(self, name: str) -> Split | None:
-        return self.layout.variables[name].value.split if name in self.homes else None
+    def split(self, name: str) -> Shard | None:
+        return self.layout.variables[name].value.split if name in self.bucket_of else None
 
     def counts(self, name: str) -> bool:
         """Whether this rank's copy of a bucketed weight is the first of those along mp and pp."""
         at = self.axes.at
-        return at.pp == self.layout.owners(self.homes[name])[0] and (at.mp == 0 or self.split(name) is not None)
+        return at.pp == self.layout.owners(self.bucket_of[name])[0] and (at.mp == 0 or self.split(name) is not None)
 
     def value(self, name: str) -> Tensor | None:
         """What the graph reads for a variable."""
         if name not in self._values:
-            held = self.holder(name)
-            self._values[name] = held.view("param", name) if held else self.model.weights[name].read()
+            bucket_state = self.bucket_state_of(name)
+            self._values[name] = bucket_state.view("param", name) if bucket_state else self.model.weights[name].read()
         return self._values[name]
 
     def _take(self, weight: Weight, source: Source) -> None:
         name, whole = weight.name, source.whole(weight.name)
-        bucket, held = self.homes.get(name), self.holder(name)
+        bucket, bucket_state = self.bucket_of.get(name), self.bucket_state_of(name)
         if bucket is None and whole is not None:
             weight.follow(tensors.cast(whole, weight.dtype))
-        elif held is not None:
-            for slot in {"param", held.exact}:
-                held.fill(slot, name, self.part(name, whole))
+        elif bucket_state is not None:
+            for slot in {"param", bucket_state.exact}:
+                bucket_state.fill(slot, name, self.part(name, whole))
         if bucket is not None:
             self._share(weight)
         self._take_moments(name, source)
 
     def _take_moments(self, name: str, source: Source) -> None:
-        bucket, held = self.homes.get(name), self.holder(name)
+        bucket, bucket_state = self.bucket_of.get(name), self.bucket_state_of(name)
         for slot in source.moments(name):
             if bucket is None or slot not in bucket.moments:
-                self.dormant.setdefault(name, Dormant()).keep(source, name, slot)
+                self.dormant.setdefault(name, FrozenMoments()).keep(source, name, slot)
                 continue
             moment = source.whole(name, slot)
-            if held is not None:
-                held.fill(slot, name, self.part(name, moment))
+            if bucket_state is not None:
+                bucket_state.fill(slot, name, self.part(name, moment))
 
     def part(self, name: str, whole: Tensor) -> Tensor:
         split = self.split(name)
@@ -226,25 +243,27 @@ class State(Source):
         return tensors.resized(paddle.concat(parts, split.axis), split.axis, width)
 
     def moments(self, name: str) -> tuple[str, ...]:
-        return (*(self.homes[name].moments if name in self.homes else ()), *self.dormant.get(name, ()))
+        return (*(self.bucket_of[name].moments if name in self.bucket_of else ()), *self.dormant.get(name, ()))
 
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         if slot in self.dormant.get(name, ()):
             return self.dormant[name][slot]
-        if name not in self.homes:
+        if name not in self.bucket_of:
             return self.value(name)
-        bucket, held, weight = self.homes[name], self.holder(name), self.model.weights[name]
-        specs = bucket.slots(self.layout.placement)
+        bucket, bucket_state, weight = self.bucket_of[name], self.bucket_state_of(name), self.model.weights[name]
+        specs = bucket.slots(self.layout.storage)
         slot = "master" if slot == "param" and "master" in specs else slot
-        whole = self._joined(held, name, slot) if held else tensors.empty(weight.shape, specs[slot].dtype)
+        whole = (
+            self._joined(bucket_state, name, slot) if bucket_state else tensors.empty(weight.shape, specs[slot].dtype)
+        )
         self.axes.group("pp").broadcast(whole, self.layout.owners(bucket)[0], f"the gather of {name}")
         return tensors.cast(whole, weight.dtype) if slot in ("param", "master") else whole
 
-    def _joined(self, held: Held, name: str, slot: str) -> Tensor:
-        member, source, what = held.members[name], held.slot(slot), f"the gather of {name}"
+    def _joined(self, bucket_state: BucketState, name: str, slot: str) -> Tensor:
+        member, source, what = bucket_state.members[name], bucket_state.slot(slot), f"the gather of {name}"
         part = tensors.full([math.prod(member.shape)], 0, source.dtype)
-        is_divided = held.specs[slot].sharded or slot == "grad"  # gradients are summed only where they are used
-        valid = held if is_divided else source
+        is_divided = bucket_state.specs[slot].sharded or slot == "grad"  # gradients are summed only where they are used
+        valid = bucket_state if is_divided else source
         start, stop = max(member.offset, valid.start), min(member.end, valid.stop)
         if start < stop:
             target = tensors.window(part, start - member.offset, stop - member.offset)

@@ -43,11 +43,11 @@ class Writes:
     def _open_windows(self) -> list[list[Tensor]]:
         state = self._state
         by_type: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for held in state.held.values() if state.axes.world.size > 1 else ():
-            for name, member in held.members.items():
+        for bucket_state in state.buckets.values() if state.axes.world.size > 1 else ():
+            for name, member in bucket_state.members.items():
                 if state.model.weights[name].is_shared:
                     start, stop = _sampled(member.end - member.offset)
-                    slot = held.slot(held.exact)
+                    slot = bucket_state.slot(bucket_state.exact)
                     by_type[slot.dtype][name] = slot.read(member.offset + start, member.offset + stop)
         at = 0
         for windows in by_type.values():
@@ -85,7 +85,7 @@ class Writes:
             return self._written[name]
         if name in self._places:
             return self._known[self._places[name]].tolist()
-        return [] if self._state.holder(name) else None
+        return [] if self._state.bucket_state_of(name) else None
 
     def compare(self) -> None:
         """Every rank must call it. All raise, and do so again until the writes agree."""

@@ -228,7 +228,7 @@ def _dtype(config: Conversion) -> tuple[str | None, str]:
         if (fp16 and kind != "fp16") or (bf16 and kind in ("fp16", "float32")):
             config.say("fp16 bf16", "not converted: compute_type replaces it")
         if kind not in ("bf16", "fp16", "float32"):
-            config.say("compute_type", f"amp is in bfloat16, as with {kind}, but the weights are not stored quantised")
+            config.say("compute_type", f"amp is in bfloat16, as with {kind}, but the weights are not stored quantized")
         return {"fp16": "float16", "float32": None}.get(kind, "bfloat16"), "compute_type"
     if fp16 and bf16:
         config.refuse("bf16", "fp16 is set too; set only one of them")

@@ -30,7 +30,7 @@ _DETECTION_AMP = {
 }
 _OWN_STATISTICS = "batch norm takes its statistics from each rank's own samples"
 _NO_AVERAGE = "no moving average of the weights is kept"
-_SLIM = "for quantisation and pruning, see the qat and compression_training sections"
+_SLIM = "for quantization and pruning, see the qat and compression_training sections"
 
 
 def classification(config: Conversion) -> None:

@@ -44,7 +44,7 @@ _UNMAPPED = {
         "set sharding.degree to the ranks of one host to keep gathers within it"
     ),
     "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zeropp_loco_param": (
-        "traffic is never quantised, as that would change the result"
+        "traffic is never quantized, as that would change the result"
     ),
     "zenflow reflow": "every weight is updated at every step, as on one device",
     "ignore_unused_parameters find_unused_parameters": "unused parameters behave as on one device",

@@ -1,4 +1,4 @@
-"""Data parallelism and gradient merge: making a graph compute its piece of the whole batch's loss."""
+"""Data parallelism and gradient merge: making a graph compute a micro-batch's share of the whole batch's loss."""
 
 from autostrategy.compiler.training.batch import decompose, seeds, sparse, weighting
 

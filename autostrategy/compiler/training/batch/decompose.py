@@ -31,7 +31,7 @@ def _spelling(op: Op) -> Any:
     return _nll_loss if op.kind == "nll_loss" and op.attrs["reduction"] != "none" else None
 
 
-def spelt_out(graph: Graph, context: Context) -> Graph:
+def decomposed(graph: Graph, context: Context) -> Graph:
     if not any(map(_spelling, graph.ops)):
         return graph
     rewriter = context.rewriter(graph)
@@ -44,7 +44,7 @@ def spelt_out(graph: Graph, context: Context) -> Graph:
 
 
 @register_pass("spell_out")
-class SpellOut(Pass):
+class Decompose(Pass):
     phase = "batch"
     provides = ("plain_ops",)
 
@@ -52,7 +52,7 @@ class SpellOut(Pass):
         return True
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        return spelt_out(graph, context)
+        return decomposed(graph, context)
 
     def exported(self, graph: Graph, context: Context, metadata: dict[str, Any]) -> Graph:
         return self.apply(graph, context)

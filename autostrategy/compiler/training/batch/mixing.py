@@ -23,14 +23,14 @@ class Mixing:
 
     def __init__(self, axis: Mapping[Value, int], samples: int) -> None:
         self._axis, self._samples = axis, samples
-        self._numbers: set[Value] = set()  # computed from the samples' numbers in their piece
+        self._numbers: set[Value] = set()  # computed from the samples' numbers in their micro-batch
         self._own_places: set[Value] = set()  # indices by which each sample can pick from its own rows
 
     def __call__(self, op: Op) -> bool:
         if self._gives_own_places(op):
             self._own_places.update(op.results)
         if op.kind == "arange" or (op.kind in _COUNTING and not self._numbers.isdisjoint(op.inputs)):
-            # A sample's number in its piece is right as an index, but not as a quantity.
+            # A sample's number in its micro-batch is right as an index, but not as a quantity.
             self._numbers.update(value for value in op.results if value in self._axis)
             return op.result.is_float and op.result in self._axis
         if op.kind == "randperm":

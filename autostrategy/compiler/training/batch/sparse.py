@@ -7,12 +7,12 @@ import paddle
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
-from autostrategy.graph.analysis import learnt
+from autostrategy.graph.analysis import requires_grad
 
 
-def _record(moment: Any, op: Op, ids: Tensor) -> None:
-    if moment.piece.real:
-        moment.update.sparse.record(op.attrs["table"], ids)
+def _record(ctx: Any, op: Op, ids: Tensor) -> None:
+    if ctx.micro_batch.real:
+        ctx.update.sparse.record(op.attrs["table"], ids)
 
 
 RECORD_ROWS = Primitive("record_rows", _record, effect=True)
@@ -34,7 +34,7 @@ class SparseGradients(Pass):
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         lookups = {op for op in graph.ops if op.kind == "embedding" and op.attrs.get("sparse")}
-        on_path = learnt(graph) if lookups else set()
+        on_path = requires_grad(graph) if lookups else set()
         lookups = {op for op in lookups if op.result in on_path}
         if not lookups:
             return graph

@@ -6,7 +6,7 @@ import paddle
 
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Feed, Graph, Op, Output, Value
-from autostrategy.graph.analysis import pruned
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import map_args
 from autostrategy.graph.seeds import is_random
 
@@ -14,7 +14,7 @@ _SHAPED_BY_VALUES = ("nonzero", "unique", "bincount", "nms")
 
 
 class Totals:
-    """Builds the prelude: a small graph that reads no weight, and so can run before any piece does."""
+    """Builds the prelude: a small graph that reads no weight, and so can run before any micro-batch does."""
 
     def __init__(self, graph: Graph, main: Rewriter) -> None:
         self._graph, self._main = graph, main
@@ -31,7 +31,7 @@ class Totals:
         return True
 
     def of(self, counted: Value) -> Value:
-        """In the main graph, the sum over all pieces of a value of the prelude."""
+        """In the main graph, the sum over all micro-batches of a value of the prelude."""
         number = len(self._outputs)
         self._outputs[f"total{number}"] = Output(counted, "sum")
         return self._main.feed(Feed("total", number), counted.shape, counted.dtype)
@@ -56,4 +56,4 @@ class Totals:
         return copy and copy.results[producer.results.index(value)]
 
     def finish(self) -> Graph | None:
-        return pruned(self.prelude.finish(outputs=self._outputs)) if self._outputs else None
+        return dce(self.prelude.finish(outputs=self._outputs)) if self._outputs else None

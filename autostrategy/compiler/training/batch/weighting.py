@@ -1,9 +1,9 @@
-"""Weighting each piece of a batch so that the pieces' losses, and so their gradients, add up to the whole's.
+"""Weighting micro-batches so that their losses, and so their gradients, add up to the whole batch's.
 
 The pass follows the graph forward and gives each value a counterpart that speaks of the whole batch. A sum over
-the samples becomes a *part*, whose values add up over the pieces, and it stays one through linear ops. A sum
+the samples becomes a *part*, whose values add up over the micro-batches, and it stays one through linear ops. A sum
 over the labels alone becomes the whole batch's total, so that it may divide. Whatever else looks across samples
-stays *local* to its piece, and is weighted by samples.
+stays *local* to its micro-batch, and is weighted by samples.
 """
 
 from typing import Any
@@ -12,7 +12,7 @@ import paddle
 
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.compiler.training.batch.decompose import spelt_out
+from autostrategy.compiler.training.batch.decompose import decomposed
 from autostrategy.compiler.training.batch.rows import MEANS, SUMS, Rows
 from autostrategy.compiler.training.batch.totals import Totals
 from autostrategy.graph import Const, Feed, Graph, Mesh, Op, Output, Value
@@ -179,7 +179,7 @@ class SplitBatch(Pass):
         if context.doubled is None:
             return graph
         doubled = context.doubled()
-        rows = Rows(graph, doubled and spelt_out(doubled, context))
+        rows = Rows(graph, doubled and decomposed(doubled, context))
         rewriter = context.rewriter(graph)
         weighting = _Weighting(graph, rows, rewriter)
         outputs, mixes = {}, False
@@ -191,7 +191,7 @@ class SplitBatch(Pass):
                 mixes = mixes or name == "loss"
                 context.note(
                     f"{cause.source or 'the model'}: {cause.kind} looks across the samples of a batch in a way "
-                    "that is not a sum or a mean, so it sees one micro-batch at a time; the pieces are weighted by "
+                    "that is not a sum or a mean, so it sees one micro-batch at a time; they are weighted by "
                     "their samples, and the result can differ from one device's"
                 )
         for op in rows.guessed:

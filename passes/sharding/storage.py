@@ -29,14 +29,14 @@ class Sharding(Pass):
             )
         if degree == 1:
             context.note(f"{context.where('sharding.enable')}: each shard group has one rank, so no state is divided")
-        return graph.placed(
+        return graph.with_storage(
             shard_degree=degree,
             shard_state=True,
             shard_grads=config.stage >= 2,
             shard_params=config.stage == 3,
             bucket_numel=self._bucket_numel(graph, context, degree),
             keep_members_whole=config.partition_algor == "use_order",
-            overlap=config.enable_overlap or graph.placement.overlap,
+            overlap=config.enable_overlap or graph.storage.overlap,
         )
 
     def _bucket_numel(self, graph: Graph, context: Context, degree: int) -> int:
@@ -47,11 +47,11 @@ class Sharding(Pass):
         if len(asked) > 1:
             context.note(f"sharding: weights and gradients share their buckets, so both take {min(asked)} elements")
         if asked:
-            if 0 < graph.placement.bucket_numel < min(asked):
+            if 0 < graph.storage.bucket_numel < min(asked):
                 context.note(f"sharding: its buckets of {min(asked)} elements replace dp_optimization's smaller ones")
             return min(asked)
         sizes = [variable.value.numel for variable in graph.variables.values() if variable.is_weight]
-        largest = graph.placement.bucket_numel or int(default.comm_buffer_size_MB * 2**20) // 4
+        largest = graph.storage.bucket_numel or int(default.comm_buffer_size_MB * 2**20) // 4
         fewest = _FEWEST_BUCKETS if config.stage > 1 else _FEWEST_TO_OVERLAP
         activations = sum(value.numel for op in graph.ops for value in op.results)
         hardly_felt = min(activations // _FEWEST_BUCKETS, _EFFICIENT_BUCKET)

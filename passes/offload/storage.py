@@ -31,7 +31,7 @@ class OffloadState(Pass):
         params, state = (self._target(name, context) for name in ("param", "optimizer"))
         if not params and not state:
             return graph
-        shards = [bucket.numel // graph.placement.shard_degree for bucket in graph.buckets] or [1]
+        shards = [bucket.numel // graph.storage.shard_degree for bucket in graph.buckets] or [1]
         tile = min(TILE, max(max(shards) // _FEWEST_TILES, _SMALLEST_TILE))
         if params:
             tile = max(min(tile, param.buffer_size or tile), 1)
@@ -49,7 +49,7 @@ class OffloadState(Pass):
                 context.no_effect(
                     "offload.optimizer.buffer_count", "without pipeline_read and pipeline_write, one is in use"
                 )
-        placed = graph.placed(offload_params=params, offload_state=state)
+        placed = graph.with_storage(offload_params=params, offload_state=state)
         return with_transfers(context.rewriter(placed), param.buffer_size if param.buffer_count > 1 else 0)
 
     def _target(self, name: str, context: Context) -> Offload | None:

@@ -1,4 +1,4 @@
-"""Quantisation-aware training written out in eager Paddle, and reading an exported model back."""
+"""Quantization-aware training written out in eager Paddle, and reading an exported model back."""
 
 import numpy as np
 import paddle
