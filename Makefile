@@ -26,12 +26,12 @@ test: setup
 ifeq ($(DEVICE),gpu)
 # Paddle's GPU build is not on PyPI, so this uses the environment in which you installed it.
 parity:
-	$(PYTHON) tests/run_parity.py gpu --check
+	$(PYTHON) tests/support/run_parity.py gpu --check
 	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable '.[gpu,parity]'
-	$(PYTHON) tests/run_parity.py gpu
+	$(PYTHON) tests/support/run_parity.py gpu
 else
 parity: setup
-	$(BIN)/python tests/run_parity.py $(DEVICE)
+	$(BIN)/python tests/support/run_parity.py $(DEVICE)
 endif
 
 lint: setup

@@ -4,7 +4,7 @@
     python benchmarks/distilgpt2.py logits    # or other parts; the report keeps earlier results for the rest
 
 The first run installs PyTorch and transformers in .peers/transformers. Results go to .peers/distilgpt2, among them
-the picture for docs/ and the logits for tests/fixtures/. Exits with 1 if logits or losses differ.
+the picture for docs/ and the logits for tests/support/fixtures/. Exits with 1 if logits or losses differ.
 """
 
 import argparse

@@ -2,19 +2,17 @@ import gc
 import warnings
 
 import pytest
+from paths import ROOT
 
 warnings.filterwarnings("ignore", message="No ccache found")
 
 
-# Files that take minutes in few tests go first, so that no worker is left alone with one at the end.
-_LONG = ("comm_faults", "matrix", "pipeline_ranks", "every_field", "comm", "tensor_parallel", "sharding", "recompute")
-_LONG += ("kernels", "distilgpt2", "tuning", "fusion_training", "commands", "amp", "engine", "docs", "offload")
-_LONG += ("planner", "checkpoints_ranks", "verify", "cost", "compressed_export", "comm_launch")
+# The slowest folders go first, so that no worker is left alone with a long file at the end.
+_FOLDERS = ("distributed", "libraries", "parity", "cli", "docs", "unit")
 
 
 def pytest_collection_modifyitems(items):
-    order = {f"test_{name}": index for index, name in enumerate(_LONG)}
-    items.sort(key=lambda item: order.get(item.path.stem, len(order)))
+    items.sort(key=lambda item: _FOLDERS.index(item.path.relative_to(ROOT / "tests").parts[0]))
     gc.freeze()  # or every collection would scan all of Paddle's modules
 
 

@@ -1,1 +1,1 @@
-"""Everything that touches Paddle's private names. tests/test_paddle_facts.py pins what it assumes."""
+"""Everything that touches Paddle's private names. tests/unit/backend/test_paddle_facts.py pins what it assumes."""
