@@ -13,6 +13,7 @@ from autostrategy.backend.state import residence
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.shards import Entry, Part
+from autostrategy.graph import Member
 from autostrategy.graph.dtypes import ITEMSIZE, widened
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
@@ -37,7 +38,7 @@ def entries_of(source: Source, model: Model, optimizer: Optimizer | None, rank: 
 
 def _has_first_copy(source: Source, rank: int, name: str) -> bool:
     if isinstance(source, State) and name in source.bucket_of:
-        return source.counts(name) and source.axes.at.dp == 0
+        return source.has_first_copy(name) and source.axes.data_rank == 0
     return rank == 0
 
 
@@ -63,9 +64,9 @@ def _bucketed(state: State, bucket_state: BucketState) -> Iterator[Entry]:
         bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas for r in (replica, replica + 1)
     )
     for member, low, high in bucket_state.bucket.within(start, stop):
-        if not state.counts(member.name):
+        if not state.has_first_copy(member.name):
             continue
-        weight, split = state.model.weights[member.name], state.split(member.name)
+        weight = state.model.weights[member.name]
         for slot, kept_in in {
             "param": bucket_state.exact,
             **{moment: moment for moment in bucket_state.bucket.moments},
@@ -73,13 +74,23 @@ def _bucketed(state: State, bucket_state: BucketState) -> Iterator[Entry]:
             dtype = bucket_state.specs[kept_in].dtype
             dtype = max(weight.dtype, dtype, key=ITEMSIZE.__getitem__) if slot == "param" else dtype
             part = Part(member.name, slot, dtype, weight.shape, low - member.offset, high - member.offset)
-            entry: Entry = part, partial(_pieces, bucket_state.slot(kept_in).read, low, high, dtype)
-            if split is not None:
-                ranges = split.ranges(weight.shape[split.axis], axes.at.mp, axes.mesh.mp)
-                part = replace(part, axis=split.axis % len(weight.shape), ranges=ranges)
-                entry = _without_padding(part, entry[1], member.shape)
+            entry = _in_whole(state, member, part, bucket_state.slot(kept_in).read)
             if entry[0].start < entry[0].stop:
                 yield entry
+
+
+def _in_whole(state: State, member: Member, part: Part, read: Callable[[int, int], Tensor]) -> Entry:
+    """`part` counts the elements of this rank's shard. The result says where they lie in the whole weight."""
+    shards, start, stop = state.shards(member.name), part.start, part.stop
+    if len(shards) > 1:  # the first is then along the first dimension, and so one run of elements
+        ((first, last),), unit = state.ranges(member.name, shards[0]), math.prod(member.shape[1:])
+        stop = max(min(stop, (last - first) * unit), start)
+        part = replace(part, start=first * unit + start, stop=first * unit + stop)
+    pieces = partial(_pieces, read, member.offset + start, member.offset + stop, part.dtype)
+    if not shards:
+        return part, pieces
+    part = replace(part, axis=shards[-1].dim, ranges=state.ranges(member.name, shards[-1]))
+    return _without_padding(part, pieces, member.shape)
 
 
 def _without_padding(part: Part, pieces: Callable[[], Iterable[np.ndarray]], held_shape: Sequence[int]) -> Entry:

@@ -1,13 +1,14 @@
 """No setting is dropped in silence: each takes effect, is reported as having none, or is refused."""
 
+import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
 from autostrategy.compiler.pass_manager import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
+from autostrategy.graph.mesh import DATA, PIPELINE
 from autostrategy.graph.patterns import within
 from autostrategy.strategy import Strategy
 from autostrategy.utils import limits
@@ -50,17 +51,20 @@ TUNED = ("sharding.enable_tuning", "sharding.tuning_range", "recompute.enable_tu
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
     limits.check_world_size(world_size)
     config, pipeline = strategy.mesh, strategy.pipeline
-    pp = config.pp or pipeline.pp_degree
-    mesh = Mesh(config.dp or max(world_size // (pp * config.mp), 1), pp, config.mp, config.sp)
+    # Each number in the section is the size of the axis of that name.
+    sizes = {name: size for name, size in config if type(size) is int and name != DATA}
+    sizes.setdefault(PIPELINE, pipeline.pp_degree)
+    replica = math.prod(sizes.values())
+    mesh = Mesh(dp=config.dp or max(world_size // replica, 1), sp=config.sp, **sizes)
     if config.dp and world_size % mesh.size == 0 and (strategy.auto_mode == "full" or strategy.tuning.enable):
         # Until the planner has chosen, any axis that is not set may take the ranks that are left.
         left, assigned = world_size // mesh.size, strategy.assigned()
         if "mesh.mp" not in assigned:
-            mesh = replace(mesh, mp=left)
+            mesh = mesh.resized(mp=left)
         elif not config.pp and "pipeline.pp_degree" not in assigned:
-            mesh = replace(mesh, pp=left)
+            mesh = mesh.resized(pp=left)
     if mesh.size != world_size:
-        needs = mesh.size if config.dp else f"a multiple of {pp * config.mp}"
+        needs = mesh.size if config.dp else f"a multiple of {replica}"
         raise StrategyError(
             f"mesh {mesh} needs {needs} ranks, but there {'is' if world_size == 1 else 'are'} {world_size}; "
             f"start {mesh.size} (--nproc_per_node, or a command's --nproc or --world-size) or change the mesh"

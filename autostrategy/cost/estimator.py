@@ -45,7 +45,7 @@ def work(op: Op) -> float:
 
 
 def sent_by(op: Op, graph: Graph, mesh: Mesh) -> float:
-    return op.primitive.sent(op, graph, mesh) if op.primitive and op.primitive.sent else 0.0
+    return op.primitive.sent(op, graph, graph.storage.axes_in(mesh)) if op.primitive and op.primitive.sent else 0.0
 
 
 class _Memory:

@@ -10,6 +10,7 @@ from autostrategy.compiler.micro_batches import even
 from autostrategy.compiler.plan import Plan
 from autostrategy.cost.estimator import Estimator
 from autostrategy.graph import Graph
+from autostrategy.graph.mesh import DATA
 
 
 class Preview:
@@ -28,8 +29,8 @@ class Preview:
 
     def estimator(self, rank: int) -> Estimator:
         return self._estimator(
-            tuple(micro_batch.size for micro_batch in self.micro_batches[self.mesh.coordinates(rank).dp])
+            tuple(micro_batch.size for micro_batch in self.micro_batches[self.mesh.index(rank, DATA)])
         )
 
     def plan(self, rank: int) -> Plan:
-        return self._plans[self.micro_batches[self.mesh.coordinates(rank).dp][0].size]
+        return self._plans[self.micro_batches[self.mesh.index(rank, DATA)][0].size]

@@ -7,7 +7,7 @@ from autostrategy.compiler.plan import Routine
 from autostrategy.cost.estimator import Estimator
 from autostrategy.cost.model import CostModel, amounts
 from autostrategy.graph import Graph, Mesh, Op, Value
-from autostrategy.graph.mesh import Coordinates
+from autostrategy.graph.mesh import PIPELINE
 from autostrategy.schedule import Action, Timeline, simulate
 
 
@@ -26,8 +26,8 @@ class Meter:
     def __init__(self, cost_model: CostModel, graph: Graph, mesh: Mesh, stage: int = 0) -> None:
         self._cost_model, self._graph, self._mesh = cost_model.under(graph), graph, mesh
         self._held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
-        rank = mesh.rank(Coordinates(0, stage, 0))
-        self._ranks = cache(lambda axis: mesh.line(rank, axis, graph.storage.shard_degree))
+        rank = mesh.rank({PIPELINE: stage})
+        self._ranks = cache(lambda axis: graph.storage.axes_in(mesh).line(rank, axis))
 
     def __call__(self, op: Op, without: frozenset[Value] = frozenset()) -> tuple[float, float]:
         """The seconds in which an op computes, and in which it moves data."""
@@ -69,7 +69,7 @@ class Timing:
         return self._run(self._estimator.routine(action), self._graph.schedule.owner(action.chunk), is_last)
 
     def _transfer_once(self, routine: Routine, stage: int, peer: int) -> float:
-        ends = [self._mesh.rank(Coordinates(0, each, 0)) for each in (stage, peer)]
+        ends = [self._mesh.rank({PIPELINE: each}) for each in (stage, peer)]
         return self._cost_model.sending(sum(value.nbytes for value in routine.gives), ends) if routine.gives else 0.0
 
     def _run_once(self, routine: Routine, stage: int, is_last: bool) -> _Run:

@@ -79,7 +79,7 @@ def _undoing_draws(session: Session, source: Source) -> Iterator[None]:
 def _described(session: Session) -> dict[str, Any]:
     optimizer = session.optimizer
     return {
-        "written_by": {"version": __version__, "mesh": asdict(session.axes.mesh)},
+        "written_by": {"version": __version__, "mesh": session.axes.mesh.to_dict()},
         "keys": session.model.keys,
         "counters": asdict(session.source.counters),
         "optimizer": optimizer

@@ -19,6 +19,7 @@ from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
+from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.printer import Printer
 from autostrategy.planner.machine import cost_model_for
 from autostrategy.schedule import Timeline
@@ -89,8 +90,8 @@ class DryRun(Preview):
         if self.rank is not None:
             ranks: Any = [self.rank]
         else:
-            ranks = range(self.mesh.size) if self.mesh.size <= _ALL_RANKS_UP_TO else self.mesh.ranks(0, "pp")
-        return {r: self.estimator(r).figures(self.mesh.coordinates(r).pp, self.timeline(r)) for r in ranks}
+            ranks = range(self.mesh.size) if self.mesh.size <= _ALL_RANKS_UP_TO else self.mesh.line(0, PIPELINE)
+        return {r: self.estimator(r).figures(self.mesh.index(r, PIPELINE), self.timeline(r)) for r in ranks}
 
     def ranks(self) -> list[dict[str, Any]]:
         """All that is predicted of each reported rank."""
@@ -107,7 +108,7 @@ class DryRun(Preview):
         return own._replace(idle=own.idle + max((self.seconds or 0) - timing.seconds, 0))
 
     def _times(self, rank: int) -> dict[str, float]:
-        if (times := self.times(rank, self.mesh.coordinates(rank).pp)) is None:
+        if (times := self.times(rank, self.mesh.index(rank, PIPELINE))) is None:
             return {}
         return {"seconds": sum(times), **{f"{part}_seconds": value for part, value in times._asdict().items()}}
 
@@ -119,7 +120,7 @@ class DryRun(Preview):
     def to_json(self) -> dict[str, Any]:
         return {
             "world_size": self.mesh.size,
-            "mesh": asdict(self.mesh),
+            "mesh": self.mesh.to_dict(),
             "device": self.device,
             "batch_size": self.samples,
             "micro_batches": len(self.micro_batches[0]),
@@ -145,7 +146,7 @@ class DryRun(Preview):
                 old_name, old = name, new
 
     def offloaded(self, rank: int) -> int:
-        return self.estimator(rank).offloaded_bytes(self.mesh.coordinates(rank).pp)
+        return self.estimator(rank).offloaded_bytes(self.mesh.index(rank, PIPELINE))
 
 
 def _summary(before: Graph, after: Graph) -> str:

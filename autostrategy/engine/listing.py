@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from autostrategy.backend.lower import executor
 from autostrategy.compiler.plan import Routine
 from autostrategy.graph import Graph
+from autostrategy.graph.mesh import DATA, PIPELINE
 from autostrategy.graph.printer import show_type
 from autostrategy.schedule import draw
 from autostrategy.utils.sizes import show_bytes, show_seconds
@@ -26,7 +27,7 @@ def text(run: "DryRun", diff: bool, pir: bool) -> str:
 
 
 def _overview(run: "DryRun") -> Iterator[str]:
-    own = run.micro_batches[run.mesh.coordinates(run.rank or 0).dp]
+    own = run.micro_batches[run.mesh.index(run.rank or 0, DATA)]
     sizes = " or ".join(map(str, sorted({micro_batch.size for micro_batch in own}, reverse=True)))
     yield f"# mesh {run.mesh} on {run.device}: this rank takes {len(own)} x {sizes} of {run.samples} samples"
     changes = [(show_name(name), printable(change)) for name, change in run.changes().items()]
@@ -42,14 +43,15 @@ def _diffs(run: "DryRun") -> Iterator[str]:
 
 def _program(run: "DryRun", pir: bool) -> Iterator[str]:
     rank = run.rank or 0
-    plan, at = run.plan(rank), run.mesh.coordinates(rank)
+    plan, stage = run.plan(rank), run.mesh.index(rank, PIPELINE)
     graph, printer = plan.graph, run.printer
-    title = f"# rank {rank} of {run.mesh.size} (dp={at.dp}, mp={at.mp}, pp={at.pp})"
+    place = ", ".join(f"{axis}={run.mesh.index(rank, axis)}" for axis in run.mesh.shown_axes)
+    title = f"# rank {rank} of {run.mesh.size} ({place})"
     if plan.prelude and graph.prelude:
         yield f"{title}, totals over the whole batch"
         yield from printer.graph(graph.prelude)
         yield ""
-    for chunk in plan.chunks(at.pp):
+    for chunk in plan.chunks(stage):
         for role, ahead in (("forward", 1), ("backward", -1), ("weight", 0)):
             routine = plan.routine(role, chunk)
             if routine.ops or routine.takes:
@@ -60,9 +62,9 @@ def _program(run: "DryRun", pir: bool) -> Iterator[str]:
                 yield from (f"send({printer.name(graph, v)}, stage={chunk + ahead})" for v in routine.gives)
                 yield from (f"return {show_name(n)} = {printer.name(graph, v)}" for n, v in routine.reports.items())
                 yield ""
-    held = [bucket for bucket in graph.buckets if at.pp in graph.owners(bucket)]
+    held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
     yield f"{title}, update"
-    yield from printer.ops(graph, plan.update(at.pp))
+    yield from printer.ops(graph, plan.update(stage))
     yield ""
     for bucket in held:
         names = [show_name(member.name) for member in bucket.members]

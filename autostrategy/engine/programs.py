@@ -62,7 +62,7 @@ class Programs(Manual):
             plan = session.plan
             if self._trainer is None or plan is None:
                 plan = session.prepare(mode, self._blank(mode), outputs=bool(self._metrics) or mode == "predict")[1][0]
-        chunks = plan.chunks(session.axes.at.pp)
+        chunks = plan.chunks(session.axes.stage)
         ops = [op for op in plan.graph.ops if op.stage in chunks and not op.primitive]
         made, inside = dict.fromkeys(value for op in ops for value in op.results), set(ops)
         inputs = dict.fromkeys(value for op in ops for value in op.inputs if value not in made)

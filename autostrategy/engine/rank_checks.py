@@ -69,7 +69,7 @@ def same_batch(axes: MeshGroups, batch: Batch, is_global: bool) -> None:
         for name, array in zip(batch.names, batch.arrays)
     }
     firsts: dict[int, tuple[int, dict[str, str]]] = {}
-    shares = axes.group("world").exchange([0 if is_global else axes.at.dp, own], "the comparison of batches")
+    shares = axes.group("world").exchange([0 if is_global else axes.data_rank, own], "the comparison of batches")
     for rank, (share, facts) in enumerate(shares):
         first, expected = firsts.setdefault(share, (rank, facts))
         if facts != expected:

@@ -141,7 +141,7 @@ class Session:
         assert layout is not None
         if not isinstance(source, State) or source.layout is not layout:
             self.catch_up()
-            axes = MeshGroups(self.axes.world, self.axes.mesh, layout.storage.shard_degree)
+            axes = MeshGroups(self.axes.world, layout.storage.axes_in(self.axes.mesh))
             rank_checks.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
         return source
@@ -160,7 +160,7 @@ class Session:
             batch.check_rows()
         # Every rank compiles the largest micro-batch first, so that all place the weights alike.
         self.plan = self.compiler.plan(request)
-        own = micro_batches[self.axes.at.dp]
+        own = micro_batches[self.axes.data_rank]
         if not request.is_micro_batch:
             return micro_batches, [self.plan]
         sizes = sorted({micro_batch.size for micro_batch in own} - {request.samples})
@@ -187,7 +187,7 @@ class Session:
             self._take_loaded_moments(state)
             self.compiler.before_batch(state)
             update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
-            before = micro_batches[: self.axes.at.dp] if self.strategy.split_data else []
+            before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
             first = sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real)
             rows = partial(batch.rows, first) if len(micro_batches) * len(plans) > 1 else lambda _: list(batch.arrays)
             with state.offload_store.deferring(), self.profiler.traced(mode, updates=state.counters.updates):

@@ -1,7 +1,8 @@
 """The small immutable graph that passes rewrite. Nothing here imports Paddle."""
 
 from autostrategy.graph.ir import Arg, Const, Feed, Graph, Meta, Op, Output, Primitive, Value, Variable
-from autostrategy.graph.mesh import Mesh, Shard
+from autostrategy.graph.mesh import Mesh
+from autostrategy.graph.sharding import Shard, Sharding
 from autostrategy.graph.storage import Bucket, LossScaling, Member, StorageConfig
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "Output",
     "Primitive",
     "Shard",
+    "Sharding",
     "StorageConfig",
     "Value",
     "Variable",

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from autostrategy.graph.dtypes import ITEMSIZE, is_float
-from autostrategy.graph.mesh import Shard
+from autostrategy.graph.sharding import REPLICATED, Sharding
 from autostrategy.graph.storage import Bucket, StorageConfig
 from autostrategy.schedule import Schedule
 
@@ -22,11 +22,11 @@ REPLAYED = "replayed"  # marks a forward op that backward runs again, with the i
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """A tensor on one rank. A dimension that depends on the data is -1."""
+    """A tensor as one rank holds it. A dimension that depends on the data is -1."""
 
     shape: tuple[int, ...]
     dtype: str
-    split: Shard | None = None
+    sharding: Sharding = REPLICATED
 
     @property
     def numel(self) -> int:
@@ -183,13 +183,13 @@ class Feed(NamedTuple):
     """A value that the runtime supplies to each micro-batch, on every stage.
 
     batch: array `number` of the batch. share: this micro-batch's share of the samples. total: output `number` of the
-    prelude, summed over the micro-batches. seed: an int32 for random op `number`, which differs along `axis` too.
-    loss_scale: where backward starts. update: the count of updates so far. rank: this rank's index on `axis`.
+    prelude, summed over the micro-batches. seed: an int32 for random op `number`, which differs along `axes` too.
+    loss_scale: where backward starts. update: the count of updates so far. rank: this rank's index along its axis.
     """
 
     kind: str
     number: int = 0
-    axis: str = ""
+    axes: tuple[str, ...] = ()
 
 
 class Output(NamedTuple):

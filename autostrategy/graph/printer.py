@@ -6,6 +6,7 @@ from typing import Any
 
 from autostrategy.graph.dtypes import short
 from autostrategy.graph.ir import Const, Feed, Graph, Meta, Op, Value
+from autostrategy.graph.sharding import REPLICATED
 from autostrategy.utils.terminal import show_name
 
 _COMMENT_COLUMN = 72
@@ -13,16 +14,16 @@ _LONGEST_ATTRIBUTE = 60
 
 
 def show_type(value: Value | Meta) -> str:
-    split = value.split if isinstance(value, Value) else None
+    sharding = value.sharding if isinstance(value, Value) else REPLICATED
     dims = ["?" if size < 0 else str(size) for size in value.shape]
-    if split is not None:
-        dims[split.axis] += "@mp"
-    return f"{short(value.dtype)}[{', '.join(dims)}]"
+    for shard in sharding.shards:
+        dims[shard.dim] += f"@{shard.mesh_axis}"
+    return f"{short(value.dtype)}[{', '.join(dims)}]" + "".join(f" partial@{axis}" for axis in sharding.partial)
 
 
 def _feed_name(feed: Feed) -> str:
     number = str(feed.number) if feed.kind in ("batch", "total", "seed") else ""
-    return feed.kind + number + (f"_{feed.axis}" if feed.axis else "")
+    return feed.kind + number + "".join(f"_{axis}" for axis in feed.axes)
 
 
 class Printer:

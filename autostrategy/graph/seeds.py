@@ -33,30 +33,28 @@ def seeded(graph: Graph) -> Graph:
     seeds: dict[Hashable, Value] = {}
     seen: Counter[Hashable] = Counter()
     ops, feeds = [], dict(graph.feeds)
-    has_shards = any(value.split for value in graph.producers)
+    has_shards = any(value.sharding.shards for value in graph.producers)
     for op in graph.ops:
         if is_unseeded(op):
             seen[op.site, op.role] += 1
             draw = op if op.site is None else (op.site, seen[op.site, op.role])
             if draw not in seeds:
-                seeds[draw], axis = Value((1,), "int32"), "mp" if has_shards and _draws_a_shard(op, graph) else ""
-                feeds[seeds[draw]] = Feed("seed", first + len(seeds) - 1, axis)
+                seeds[draw], axes = Value((1,), "int32"), _drawn_over(op, graph) if has_shards else ()
+                feeds[seeds[draw]] = Feed("seed", first + len(seeds) - 1, axes)
             op = op.replace(seed=seeds[draw])
         ops.append(op)
     return graph.replace(ops=tuple(ops), feeds=feeds)
 
 
-def _draws_a_shard(op: Op, graph: Graph) -> bool:
-    """Whether the mp ranks each draw their own part of a split tensor, and so must not draw alike.
+def _drawn_over(op: Op, graph: Graph) -> tuple[str, ...]:
+    """The axes along which ranks each draw their own part of a tensor, and so must not draw alike.
 
-    What a pass adds after tensor parallelism has no split in its types, but the values that it meets have.
+    What a pass adds after tensor parallelism has no shards in its types, but the values that it meets have.
     """
-    if any(value.split for value in op.inputs):
-        return True
+    if axes := {axis for value in op.inputs for axis in value.sharding.shard_axes}:
+        return tuple(sorted(axes))
     users = graph.users.get(op.result, ())
-    return bool(users) and all(
-        user.origin == op.origin
-        and [value.shape for value in user.results[:1]] == [op.result.shape]
-        and _draws_a_shard(user, graph)
-        for user in users
-    )
+    alike = (user.origin == op.origin and [v.shape for v in user.results[:1]] == [op.result.shape] for user in users)
+    if not users or not all(alike):
+        return ()
+    return tuple(sorted(set.intersection(*(set(_drawn_over(user, graph)) for user in users))))

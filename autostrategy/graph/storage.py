@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from autostrategy.graph.dtypes import LOW_PRECISION, widened
+from autostrategy.graph.mesh import DATA, REPLICA, SHARD, Mesh
 
 TILE = 1 << 20  # the most elements that the optimizer works on at once
 SLOT_KINDS = ("param", "grad", "master", "moment")
@@ -70,6 +71,10 @@ class StorageConfig:
     offload_params: Offload | None = None
     offload_state: Offload | None = None  # sharded gradients go with it, as only the optimizer reads them
 
+    def axes_in(self, mesh: Mesh) -> Mesh:
+        """`mesh` with the axes along which the state is sharded and replicated."""
+        return mesh.factored(DATA, REPLICA, SHARD, self.shard_degree)
+
     def offload(self, slot: str) -> Offload | None:
         if slot == "param":
             return self.offload_params
@@ -109,6 +114,7 @@ class Bucket:
     stages: tuple[int, ...]  # the chunks that read it; several for a tied weight
     trainable: bool
     moments: tuple[str, ...] = ()
+    reduced_over: tuple[str, ...] = (DATA,)  # the axes along which ranks hold terms of its gradients
 
     def slots(self, storage: StorageConfig) -> dict[str, SlotSpec]:
         """The flat buffers that last from one update to the next."""

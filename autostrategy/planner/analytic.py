@@ -13,10 +13,10 @@ from autostrategy.compiler.plan import Plan
 from autostrategy.cost.estimator import Estimator
 from autostrategy.cost.model import CostModel
 from autostrategy.cost.timing import Meter
-from autostrategy.graph import Graph, Mesh, blocks
+from autostrategy.graph import Graph, Mesh, annotation, blocks
 from autostrategy.graph.analysis import from_batch
-from autostrategy.graph.annotation import ANNOTATION, MESH, SHARD
 from autostrategy.graph.ir import REPLAYED
+from autostrategy.graph.mesh import DATA, REPLICA, SHARD
 from autostrategy.planner.space import Layout
 
 _BUCKETS, _LARGEST_BUCKET = 32, 1 << 28  # about what sharding makes
@@ -30,10 +30,10 @@ class WithoutAnnotations(Pass):
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         def unmarked(item: Any) -> Any:
-            marks = {key: value for key, value in item.marks.items() if key not in (SHARD, MESH)}
+            marks = {key: value for key, value in item.marks.items() if key not in (annotation.SHARD, annotation.MESH)}
             return item if len(marks) == len(item.marks) else replace(item, marks=marks)
 
-        ops = tuple(unmarked(op) for op in graph.ops if op.impl is not ANNOTATION)
+        ops = tuple(unmarked(op) for op in graph.ops if op.impl is not annotation.ANNOTATION)
         return graph.replace(ops=ops, variables={name: unmarked(each) for name, each in graph.variables.items()})
 
 
@@ -113,7 +113,7 @@ class AnalyticEstimate:
     def _traffic(self, layout: Layout, count: int, size: int, micro: float) -> float:
         cost_model, mesh, degree = self._cost_model, layout.mesh, layout.degree
         grads, params = self._state.grad_bytes / mesh.pp, self._state.param_bytes / mesh.pp
-        shard, replica = (mesh.line(0, axis, degree) for axis in ("shard", "replica"))
+        shard, replica = (mesh.factored(DATA, REPLICA, SHARD, degree).line(0, axis) for axis in (SHARD, REPLICA))
         scatter, gather = (cost_model.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
         once = cost_model.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
         once += scatter * (layout.stage == 1)

@@ -128,7 +128,7 @@ class Space:
         fixed, sizes = self.fixed, divisors(world_size)
         pp = fixed.get("mesh.pp") or fixed.get("pipeline.pp_degree") or (fixed.get("pipeline.enable") is False or None)
         found = [
-            Mesh(world_size // (mp * pp), int(pp), mp, sp)
+            Mesh(dp=world_size // (mp * pp), pp=int(pp), mp=mp, sp=sp)
             for mp, pp in product(self._options("mesh.mp", *sizes), [pp] if pp else sizes)
             if world_size % (mp * pp) == 0 and fixed.get("mesh.dp") in (None, world_size // (mp * pp))
             for sp in self._options("mesh.sp", *(False, True)[: 1 + (mp > 1)])

@@ -7,7 +7,7 @@ grow with the world size.
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from autostrategy.graph.mesh import Coordinates
+from autostrategy.graph.mesh import DATA
 from autostrategy.report.shorten import repeats, thinned
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
     }
     return {
         "title": title,
-        "mesh": asdict(mesh),
+        "mesh": mesh.to_dict(),
+        "axes": [axis for axis in mesh.shape if axis in mesh.shown_axes],
         "rank": run.rank or 0,
         "device": run.device,
         "samples": run.samples,
@@ -44,7 +45,7 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
             }
             for own, row in zip(sizes, run.micro_batches)
         ],
-        "pipelines": [_pipeline(run, mesh.rank(Coordinates(sizes.index(own), 0, 0)), own) for own in distinct],
+        "pipelines": [_pipeline(run, mesh.rank({DATA: sizes.index(own)}), own) for own in distinct],
         "passes": [_pass(name, changes[name], diff) for name, diff in run.diffs()],
     }
 

@@ -32,7 +32,7 @@ class Interpreter:
         self._samples: dict[tuple[int, int], int] = {}
         for micro_batch in (micro_batch for row in micro_batches for micro_batch in row if micro_batch.real):
             self._samples[micro_batch.group] = self._samples.get(micro_batch.group, 0) + micro_batch.size
-        own, total = micro_batches[self._axes.at.dp], sum(self._samples.values())
+        own, total = micro_batches[self._axes.data_rank], sum(self._samples.values())
         rank_share = sum(micro_batch.size for micro_batch in own if micro_batch.real) / total
         self._contexts = [
             ExecutionContext(
@@ -57,7 +57,7 @@ class Interpreter:
     def run(self) -> dict[str, np.ndarray]:
         """The whole batch's outputs, on every rank."""
         self._count_totals()
-        stage = self._axes.at.pp
+        stage = self._axes.stage
         actions = self._schedule.actions(len(self._contexts), self._training)[stage]
         for action in actions:
             with self._profiler.traced(action.kind, chunk=action.chunk, micro_batch=action.micro, peer=action.peer):
@@ -90,7 +90,7 @@ class Interpreter:
             del self._frames[chunk, micro]
 
     def _transfer(self, action: Action) -> None:
-        (direction, role), stage = action.kind.split("_"), self._axes.at.pp
+        (direction, role), stage = action.kind.split("_"), self._axes.stage
         routine = self._plans[action.micro].routine(role, action.chunk)
         target = _next(role, action.chunk) if direction == "send" else action.chunk
         key, what = (

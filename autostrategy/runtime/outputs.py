@@ -25,8 +25,8 @@ class Outputs:
         self._parts: dict[str, list[np.ndarray]] = {name: [] for name in self._outputs if name not in self._sums}
 
     def add(self, name: str, output: Output, micro_batch: MicroBatch, array: np.ndarray) -> None:
-        if self._axes.at.mp > 0:
-            return  # the first of the mp ranks speaks for all
+        if not self._axes.has_first_copy(output.value.sharding.partial):
+            return
         if name in self._sums:
             self._sums[name] += array * np.float64(self._weights[micro_batch.group] if output.combine == "mean" else 1)
         elif output.combine == "rows":

@@ -64,9 +64,9 @@ class ExecutionContext:
         if feed.kind == "update":
             return counters.updates
         if feed.kind == "rank":
-            return self.axes.index(feed.axis)
-        part = self.axes.index(feed.axis) if feed.axis else 0
-        words = (counters.seed, counters.updates, self.axes.at.dp, self.micro, part, feed.number)
+            return self.axes.index(*feed.axes)
+        part = [self.axes.index(axis) for axis in feed.axes] or [0]
+        words = (counters.seed, counters.updates, self.axes.data_rank, self.micro, *part, feed.number)
         # A run without updates, such as predict, has only its data to tell one batch from the next.
         batch = 0 if self.update else zlib.crc32(np.ascontiguousarray(self.arrays[0]).data)
         return int(np.random.SeedSequence((*words, batch)).generate_state(1)[0]) % (2**31 - 1) + 1  # 0: unseeded

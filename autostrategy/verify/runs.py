@@ -129,7 +129,7 @@ class Runs:
     def _share(self, session: Session) -> Batch:
         if session.strategy.split_data:
             return self.batch
-        shares, rank = even(self.batch.samples, session.axes.mesh.dp), session.axes.at.dp
+        shares, rank = even(self.batch.samples, session.axes.mesh.dp), session.axes.data_rank
         if 0 in shares:
             raise ModelError(f"split_data is false, so each of {len(shares)} ranks needs a sample; use a larger batch")
         return _holding(self.batch, self._rows(range(sum(shares[:rank]), sum(shares[: rank + 1]))))

@@ -13,6 +13,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.ir import DETACH, flatten, map_args
+from autostrategy.graph.sharding import REPLICATED
 
 from .lists import MIXED, Lists
 
@@ -24,10 +25,10 @@ _REARRANGING = ("triu", "tril", "reshape", "unsqueeze", "expand", "tile", "slice
 
 
 def cast(rewriter: Rewriter, arg: Value | Const, dtype: str, into: Value | None = None) -> Value:
-    """Emit a cast that keeps the operand's split. With `into`, it defines that value."""
+    """Emit a cast that keeps the operand's sharding. With `into`, it defines that value."""
     snippet = op_builder.call(paddle.cast, (arg, dtype), {})
     rewriter.splice(snippet, [arg])
-    result = into or Value(arg.shape, dtype, getattr(arg, "split", None))
+    result = into or Value(arg.shape, dtype, arg.sharding if isinstance(arg, Value) else REPLICATED)
     rewriter.ops[-1] = rewriter.ops[-1].replace(outs=(result,))
     return result
 

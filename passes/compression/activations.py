@@ -45,7 +45,7 @@ def _quantize(ctx: ExecutionContext, op: Op, x: Any) -> Any:
     return fake_quantize(x, Grid(attrs["bits"], attrs["symmetric"]), (span[0], span[1]))
 
 
-QUANTISE = Primitive("quantize_activation", _quantize, vjp=lambda rewriter, op, grads, wanted: list(grads))
+QUANTIZE = Primitive("quantize_activation", _quantize, vjp=lambda rewriter, op, grads, wanted: list(grads))
 
 
 @register_pass("activation_quantization")
@@ -74,7 +74,7 @@ class ActivationQuantization(Pass):
                 continue
             per = "sample" if site.kind == "convolution" else "token"
             rounded = rewriter.emit(
-                QUANTISE,
+                QUANTIZE,
                 op.args[:1],
                 [op.args[0].like()],
                 bits=bits[site.path],

@@ -14,7 +14,7 @@ from autostrategy.compression.records import Mask, Rounding, Treatment
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 
-from .activations import QUANTISE
+from .activations import QUANTIZE
 from .sites import SECTION, Site, Sites
 from .snip import Blocks, Snip
 
@@ -227,7 +227,7 @@ class Recipe:
         self._prune(site, self._along(site.weight, site.inputs, mask, repeat=width // heads), shared, ratio)
         # A pruned head reaches no output, unless it counts in the range of each token of the projection's input.
         before = self._graph.producers.get(site.op.args[0])
-        implied = not (before and before.kind == QUANTISE.kind and before.attrs["per"] != "static")
+        implied = not (before and before.kind == QUANTIZE.kind and before.attrs["per"] != "static")
         for other in related:
             if other.kind != "linear" or other.shape[other.outputs] % width:
                 self._refuse(

@@ -30,7 +30,7 @@ def _is_pure(op: Op) -> bool:
 
 
 def _signature(op: Op) -> Hashable:
-    return op.impl, op.args, map_args(op.outs, lambda value: (value.shape, value.dtype, value.split))
+    return op.impl, op.args, map_args(op.outs, lambda value: (value.shape, value.dtype, value.sharding))
 
 
 @register_pass("share_subexpressions")

@@ -34,7 +34,7 @@ class Clock:
         self._seconds[op.attrs["segment"]][op.role] += time.perf_counter() - self._since
 
     def report(self, ctx: ExecutionContext, op: Op) -> None:
-        if ctx.axes.at.dp == ctx.axes.at.mp == 0:
+        if ctx.axes.data_rank == 0 and ctx.axes.has_first_copy():
             for segment, seconds in sorted(self._seconds.items()):
                 times = (1e3 * seconds["forward"], 1e3 * seconds["backward"])
                 _log.warning("autostrategy: segment %d: forward %.2f ms, recompute %.2f ms", segment, *times)

@@ -10,6 +10,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch
+from autostrategy.graph.mesh import TENSOR
 from autostrategy.runtime.routines import ExecutionContext
 
 
@@ -83,11 +84,11 @@ def find_checkpoints(graph: Graph, segments: Mapping[Op, int]) -> dict[tuple[Val
 
 def differing_over_mp(graph: Graph) -> set[Value]:
     """Slices, and what is computed from one and has passed no collective since, such as a partial sum."""
-    found = {value for value in graph.names if value.split}
-    found.update(value for value, feed in graph.feeds.items() if feed.axis == "mp")
+    found = {value for value in graph.names if value.sharding.over(TENSOR)}
+    found.update(value for value, feed in graph.feeds.items() if TENSOR in feed.axes)
     for op in graph.ops:
         inherits = not found.isdisjoint(op.inputs) and not (op.primitive and op.primitive.sent)
-        found.update(value for value in op.results if value.split or inherits)
+        found.update(value for value in op.results if value.sharding.over(TENSOR) or inherits)
     return found
 
 

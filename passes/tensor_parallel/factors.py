@@ -1,6 +1,7 @@
 """Factors: the dimensions of an op's tensors that can be divided together, such as m, k and n of mk,kn->mn."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from enum import Enum
 from functools import lru_cache
 from itertools import accumulate, pairwise
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from autostrategy.graph import Op, Shard, Value
 from autostrategy.graph.ir import flatten
+from autostrategy.graph.mesh import TENSOR
 
 
 class Unsplit(Enum):
@@ -78,10 +80,15 @@ def cut_at(axis: int, length: int, places: set[int]) -> Shard:
 
 def local_type(value: Value, layout: Layout, parts: int) -> Value:
     """A new value for what one rank holds of `value`."""
+    sharding = value.sharding
+    if layout is PARTIAL:
+        return value.like(sharding=replace(sharding, partial=(*sharding.partial, TENSOR)))
+    if layout is SHARED:
+        return value.like(sharding=replace(sharding, partial_grad=(*sharding.partial_grad, TENSOR)))
     if not isinstance(layout, Shard):
         return value.like()
-    shape = tuple(-(-size // parts) if axis == layout.axis else size for axis, size in enumerate(value.shape))
-    return value.like(shape=shape, split=layout)
+    shape = tuple(-(-size // parts) if dim == layout.dim else size for dim, size in enumerate(value.shape))
+    return value.like(shape=shape, sharding=sharding.with_shard(layout))
 
 
 def solve(op: Op, factor: Factor, known: Mapping[int, Shard], parts: int) -> OpSharding | None:

@@ -8,6 +8,7 @@ from autostrategy.graph import Feed, Graph, Op, Primitive, Shard, Value
 from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import map_args
+from autostrategy.graph.mesh import TENSOR
 
 from . import collectives
 from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type, operands, ports
@@ -57,7 +58,7 @@ class Propagator:
 
     def _obey(self, op: Op) -> None:
         value, axis = op.args[0], self._choices.asked[op]
-        if getattr(self._layout(value), "axis", None) != axis:
+        if getattr(self._layout(value), "dim", None) != axis:
             self._move(value, REPLICATE if axis is None else Shard(axis))
 
     def _follow(self, op: Op) -> OpSharding:
@@ -96,7 +97,7 @@ class Propagator:
         layouts = dict(zip(op.results, sharding.layouts[count:]))
         outs = map_args(op.outs, lambda value: local_type(value, layouts[value], self._parts))
         seed = op.seed and self._rewriter.feed(
-            Feed("seed", self._graph.feeds[op.seed].number, "mp"), op.seed.shape, op.seed.dtype
+            Feed("seed", self._graph.feeds[op.seed].number, (TENSOR,)), op.seed.shape, op.seed.dtype
         )
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
         emit = sharding.factor and sharding.factor.emit

@@ -44,7 +44,7 @@ class Choices:
 
     def permits(self, subject: Value | Op, split: Shard) -> bool:
         chosen = self.weights.get(subject, split) if isinstance(subject, Value) else split
-        return self.asked.get(subject, chosen.axis) == split.axis
+        return self.asked.get(subject, chosen.dim) == split.dim
 
 
 class Region:
@@ -92,9 +92,9 @@ class Region:
         if value not in self._choices.weighted:
             return  # no gradient flows into it, so taking a slice is free
         known = self._splits.get(value, split)
-        if known.axis != split.axis:
+        if known.dim != split.dim:
             raise Blocked
-        merged = cut_at(split.axis, value.shape[split.axis], {*cuts(known), *cuts(split)})
+        merged = cut_at(split.dim, value.shape[split.dim], {*cuts(known), *cuts(split)})
         if self._splits.get(value) != merged:
             self._splits[value] = merged
             self._queue.append(value)

@@ -11,6 +11,7 @@ from autostrategy.backend.capture import op_builder
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Shard, Value
 from autostrategy.graph.ir import DETACH
+from autostrategy.graph.mesh import TENSOR
 
 from .factors import Dim, Factor, OpSharding, labelled, operands, ports, solve
 from .vocabulary import look_up
@@ -197,7 +198,7 @@ def _split(op: Op) -> list[Factor]:
 
 
 def _sections(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    return _with(rewriter, op, [result.shape[op.args[0].split.axis] for result in op.results])
+    return _with(rewriter, op, [result.shape[op.args[0].sharding.over(TENSOR).dim] for result in op.results])
 
 
 def _slice(op: Op) -> list[Factor]:
@@ -298,7 +299,7 @@ def shardings_through(op: Op, port: int, split: Shard, parts: int) -> list[OpSha
     shardings = []
     for factor in factors_of(op) or ():
         dim = factor.dims[port]
-        if dim is not None and dim.axis == split.axis:
+        if dim is not None and dim.axis == split.dim:
             sharding = solve(op, factor, {port: split}, parts)
             repeats = dim.length * dim.unit > factor.period
             shardings.append(None if sharding and repeats and sharding.layouts[port] != split else sharding)

@@ -11,6 +11,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.dtypes import ITEMSIZE, widened
+from autostrategy.graph.mesh import TENSOR
 
 from .factors import REPLICATE, Dim, Factor, OpSharding, solve
 
@@ -29,7 +30,7 @@ def _locate(ctx: Any, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
             f"{size}; check the values of the batch"
         )
     places, found, offset = paddle.zeros_like(ids), paddle.zeros_like(live), 0
-    for start, stop in split.ranges(size, ctx.axes.at.mp, ctx.axes.mesh.mp):
+    for start, stop in split.ranges(size, ctx.axes.index(TENSOR), ctx.axes.mesh.mp):
         within = live & (ids >= start) & (ids < stop)
         places, found = paddle.where(within, ids + (offset - start), places), found | within
         offset += stop - start
@@ -40,10 +41,11 @@ LOCATE = Primitive("locate_ids", _locate)
 
 
 def _located(rewriter: Rewriter, ids: Value, part: Value, whole: Value, ignore: int | None) -> Sequence[Value]:
-    assert part.split is not None
+    split = part.sharding.over(TENSOR)
+    assert split is not None
     outs = [ids.like(dtype="int64"), ids.like(dtype="bool")]
-    size = whole.shape[part.split.axis]
-    return rewriter.emit(LOCATE, [ids], outs, size=size, ignore=ignore, _split=part.split).results
+    size = whole.shape[split.dim]
+    return rewriter.emit(LOCATE, [ids], outs, size=size, ignore=ignore, _split=split).results
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -72,7 +74,7 @@ def look_up(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
 
 def _classes(ctx: Any, op: Op, part: Tensor) -> Tensor:
     """This rank's logits or soft labels, without their padding."""
-    ranges = op.attrs["_split"].ranges(op.attrs["size"], ctx.axes.at.mp, ctx.axes.mesh.mp)
+    ranges = op.attrs["_split"].ranges(op.attrs["size"], ctx.axes.index(TENSOR), ctx.axes.mesh.mp)
     return _wide(tensors.resized(part, op.attrs["dim"], sum(stop - start for start, stop in ranges)))
 
 
@@ -138,9 +140,9 @@ def _emit_cross_entropy(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value
     if not op.attrs["soft_label"]:
         labels = list(_located(rewriter, labels[0], logits, whole.args[0], op.attrs["ignore_index"]))
     outs = [*op.results, op.results[1].like(dtype=widened(logits.dtype))]
-    split = logits.split
-    size = whole.args[0].shape[split.axis]
-    rewriter.emit(CROSS_ENTROPY, [logits, *labels], outs, axis="mp", dim=split.axis, size=size, _split=split)
+    split = logits.sharding.over(TENSOR)
+    size = whole.args[0].shape[split.dim]
+    rewriter.emit(CROSS_ENTROPY, [logits, *labels], outs, axis="mp", dim=split.dim, size=size, _split=split)
     return op.results
 
 

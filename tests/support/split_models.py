@@ -124,7 +124,7 @@ def compiled(task, strategy, world_size=2, samples=4):
 
 
 def splits(graph):
-    return {name: variable.value.split for name, variable in graph.variables.items() if variable.value.split}
+    return {name: shard for name, variable in graph.variables.items() for shard in variable.value.sharding.shards}
 
 
 def count(graph, kind, role):

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Bucket, Graph, Member, Mesh, StorageConfig, Value
+from autostrategy.graph.mesh import DATA
 
 _SMALL = 64  # a weight below this fraction of a bucket, such as a bias, rides with the one before it
 
@@ -29,13 +30,13 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
             if value in graph.names and graph.variables[graph.names[value]].is_weight and value.numel:
                 stages[value].add(op.stage)
     limit = graph.storage.bucket_numel
-    groups: list[tuple[tuple[str, tuple[int, ...], bool, tuple[str, ...]], list[Value]]] = []
+    groups: list[tuple[tuple[str, tuple[int, ...], bool, tuple[str, ...], tuple[str, ...]], list[Value]]] = []
     filling: dict[object, tuple[list[Value], int]] = {}
     for value, readers in stages.items():
         name = graph.names[value]
         trainable = graph.variables[name].trainable
         moments = context.optimizer.hyperparams[name].moments if trainable and context.optimizer else ()
-        kind = (value.dtype, tuple(sorted(readers)), trainable, moments)
+        kind = (value.dtype, tuple(sorted(readers)), trainable, moments, (DATA, *value.sharding.partial_grad))
         values, size = filling.get(kind, ([], 0))
         if not values or (size + value.numel > limit and (value.numel * _SMALL > limit or size > 2 * limit)):
             values, size = [], 0

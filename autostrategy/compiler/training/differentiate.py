@@ -11,7 +11,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch, given_gradients, requires_grad
-from autostrategy.graph.ir import DETACH, flatten
+from autostrategy.graph.ir import DETACH, flatten, map_args
 
 # Ops whose input and weight gradients are separate work, which a zero-bubble schedule can do at other times.
 _SPLITTING = ("matmul", "add", "conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
@@ -90,15 +90,34 @@ class _Backward:
         rounds = [("backward", inputs), ("weight", weights)]
         if any(inputs) and not (op.primitive.splits if op.primitive else op.kind in _SPLITTING):
             rounds = [("backward", [a or b for a, b in zip(inputs, weights)])]
-        hyper = op.primitive.vjp if op.primitive else paddle_gradient
-        if hyper is None:
+        rule = op.primitive.vjp if op.primitive else paddle_gradient
+        if rule is None:
             raise ModelError(f"{op.source or 'the model'}: {op.kind}, from pass {op.origin!r}, has no gradient rule")
         for role, wanted in rounds:
             if any(wanted):
                 self._rewriter.at(op, role=role)
-                for value, want, grad in zip(op.inputs, wanted, hyper(self._rewriter, op, grads, wanted)):
-                    if want and grad is not None:
-                        self._add(op, value, grad)
+                first = len(self._rewriter.ops)
+                found = zip(op.inputs, wanted, rule(self._rewriter, op, grads, wanted))
+                served_now = [(value, grad) for value, want, grad in found if want and grad is not None]
+                typed = self._with_shardings(first, served_now)
+                for value, grad in served_now:
+                    self._add(op, value, typed.get(grad, grad))
+
+    def _with_shardings(self, first: int, grads: list[tuple[Value, Value]]) -> dict[Value, Value]:
+        """Rules give a gradient its value's type, but partial sums differ. Corrects the ops from `first` on."""
+        ops = self._rewriter.ops
+        typed = {
+            grad: grad.like(sharding=value.sharding.of_gradient)
+            for value, grad in grads
+            if grad.sharding != value.sharding.of_gradient and any(grad in op.results for op in ops[first:])
+        }
+
+        def retyped(value: Value) -> Value:
+            return typed.get(value, value)
+
+        if typed:
+            ops[first:] = [op.reading(retyped).replace(outs=map_args(op.outs, retyped)) for op in ops[first:]]
+        return typed
 
     def _add(self, op: Op, value: Value, grad: Value) -> None:
         rewriter = self._rewriter
@@ -106,7 +125,8 @@ class _Backward:
         if value in self._graph.names:
             rewriter.emit(ACCUMULATE, [grad], into=self._graph.names[value])
         elif value in self._grads:
+            like = value.like(sharding=value.sharding.of_gradient)
             snippet = op_builder.call(paddle.add, (grad, grad), {})
-            (self._grads[value],) = rewriter.splice(snippet, [self._grads[value], grad], like=[value])
+            (self._grads[value],) = rewriter.splice(snippet, [self._grads[value], grad], like=[like])
         else:
             self._grads[value] = grad

@@ -40,9 +40,9 @@ def _share_weights(ctx: Any, op: Op) -> None:
 
 def _average_buffers(ctx: Any, op: Op) -> None:
     """Each rank's batch-norm statistics count by its samples. float64 leaves equal values as they are."""
-    at, state = ctx.axes.at, ctx.state
+    axes, state = ctx.axes, ctx.state
     buffers = [state.value(name) for name in op.attrs["buffers"]]
-    shares = [ctx.rank_share * (at.mp == 0 and at.pp == writer) for writer in op.attrs["_writers"]]
+    shares = [ctx.rank_share * (axes.has_first_copy() and axes.stage == writer) for writer in op.attrs["_writers"]]
     parts = [tensors.to_numpy(buffer).ravel() * np.float64(share) for buffer, share in zip(buffers, shares)]
     flat = tensors.from_numpy(np.concatenate(parts))
     ctx.axes.group("world").all_reduce(flat, "the average of the buffers")
@@ -114,7 +114,7 @@ def _check_whole(graph: Graph, optimizer: Optimizer) -> None:
     )
     for field, applies in (
         ("sharding.enable", graph.storage.shard_state),
-        ("mesh.mp", any(value.split for value in trained)),
+        *((f"mesh.{axis}", True) for value in trained for axis in value.sharding.shard_axes),
         ("amp.level", narrowed and not graph.storage.masters),
     ):
         if applies:

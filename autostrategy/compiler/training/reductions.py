@@ -7,6 +7,7 @@ from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Bucket, Graph, Mesh, Op, Primitive
 from autostrategy.graph.dtypes import ITEMSIZE
+from autostrategy.graph.mesh import DATA
 from autostrategy.runtime.routines import ExecutionContext
 
 _THREAD = "gradients"
@@ -51,7 +52,7 @@ def _sent(op: Op, graph: Graph, mesh: Mesh) -> float:
     nbytes = bucket.numel * ITEMSIZE[bucket.slots(graph.storage)["grad"].dtype]
     if op.attrs["axis"] == "shard":
         return nbytes * (degree - 1) / degree
-    ranks = len(graph.owners(bucket)) if op.attrs["axis"] == "pp" else mesh.dp // degree
+    ranks = len(graph.owners(bucket)) if op.attrs["axis"] == "pp" else mesh[op.attrs["axis"]]
     return 2 * nbytes / degree * (ranks - 1) / ranks
 
 
@@ -101,3 +102,6 @@ def _reduce_once(rewriter: Rewriter, bucket: Bucket, mesh: Mesh, overlap: bool) 
     if mesh.dp > storage.shard_degree:
         axis = "replica" if storage.shard_degree > 1 else "dp"
         rewriter.emit(ALL_REDUCE, bucket=bucket, axis=axis, once=True, overlap=overlap)
+    for axis in bucket.reduced_over:
+        if axis != DATA and mesh[axis] > 1:
+            rewriter.emit(ALL_REDUCE, bucket=bucket, axis=axis, once=True, overlap=overlap)

@@ -51,8 +51,8 @@ def assignment(axes: MeshGroups, count: int, probe: bool) -> Assignment | None:
     if axes.mesh.dp == 1 or count < max(axes.mesh.dp, 3):
         return None
     shares = even(count, axes.mesh.dp)
-    start = sum(shares[: axes.at.dp])
-    own = range(start, start + shares[axes.at.dp])
+    start = sum(shares[: axes.data_rank])
+    own = range(start, start + shares[axes.data_rank])
     if not probe:
         return Assignment(own, own)
     # The first rank reads on as one device would, so that what it has read is right whatever the probe finds.

@@ -11,7 +11,7 @@ const AXES = {
 const axisColour = (axis) => (axis in AXES ? axis : "world");
 
 function groupName({ rank, pp, replicas }) {
-  if (replicas.length * mesh.mp === 1) return `rank ${rank}`;
+  if (replicas.length * stageSize === 1) return `rank ${rank}`;
   if (groups.length === 1) return "every rank";
   const [first, last] = [replicas[0], replicas.at(-1)];
   const dp =
@@ -32,14 +32,14 @@ function drawBars(holder, partsOf, isBad = () => false) {
       "button",
       {
         className: "bar",
-        onclick: () => choose(rankAt({ dp: replicas.includes(chosen.dp) ? chosen.dp : group.dp, pp, mp: chosen.mp })),
+        onclick: () => choose(rankAt({ ...chosen, dp: replicas.includes(chosen.dp) ? chosen.dp : group.dp, pp })),
       },
       element("span", { className: "quiet" }, groupName(group)),
       element("span", { className: "track" }, ...partsOf(stage).map(segment)),
       element("span", { className: isBad(stage) ? "bad" : "" }, showBytes(total(stage))),
     );
     explain(bar, () => [
-      counted(replicas.length * mesh.mp, "rank"),
+      counted(replicas.length * stageSize, "rank"),
       ...partsOf(stage).map(({ name, amount }) => `${name} ${showBytes(amount)}`),
     ]);
     followers.push(() => bar.classList.toggle("chosen", groups.length > 1 && stage === chosen.stage));
@@ -50,7 +50,7 @@ function drawBars(holder, partsOf, isBad = () => false) {
 function showAxes(axes) {
   const row = (tag, ...values) => element("tr", {}, ...values.map((value) => element(tag, {}, value)));
   const rows = axes.map((axis) => {
-    const everyone = sum(groups.map(({ stage, replicas }) => (stage.traffic[axis] ?? 0) * replicas.length * mesh.mp));
+    const everyone = sum(groups.map(({ stage, replicas }) => (stage.traffic[axis] ?? 0) * replicas.length * stageSize));
     const name = keyed({ colour: axisColour(axis), name: axis in AXES ? `${axis}: ${AXES[axis]}` : axis });
     return row("td", name, showBytes(chosen.stage.traffic[axis] ?? 0), showBytes(everyone));
   });

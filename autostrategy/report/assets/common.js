@@ -8,7 +8,11 @@ async function unpack(text) {
 const find = (selector) => document.querySelector(selector);
 const data = await unpack(find("#data").textContent);
 const { mesh, cluster } = data;
-const replicaSize = mesh.pp * mesh.mp;
+const sizeOf = (axes) => axes.reduce((size, axis) => size * mesh[axis], 1);
+// The axes come outermost first: the replicas', the stages', and then those that divide a stage into columns.
+const stageAxes = data.axes.slice(2);
+const stageSize = sizeOf(stageAxes);
+const replicaSize = mesh.pp * stageSize;
 const worldSize = mesh.dp * replicaSize;
 const hostCount = cluster ? Math.ceil(worldSize / cluster.devices) : 1;
 
@@ -17,19 +21,20 @@ const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const most = (numbers) => numbers.reduce((largest, number) => Math.max(largest, number), 0);
 const clamp = (number, low, high) => Math.max(low, Math.min(high, number));
 
-const rankAt = ({ dp, pp, mp }) => dp * replicaSize + pp * mesh.mp + mp;
+const rankAt = ({ dp, pp, column }) => dp * replicaSize + pp * stageSize + column;
+const indexAlong = (rank, axis) => Math.floor(rank / sizeOf(data.axes.slice(data.axes.indexOf(axis) + 1))) % mesh[axis];
 
 function locate(rank) {
-  const [dp, pp] = [Math.floor(rank / replicaSize), Math.floor(rank / mesh.mp) % mesh.pp];
+  const [dp, pp] = [indexAlong(rank, "dp"), indexAlong(rank, "pp")];
   const pipeline = data.pipelines[data.replicas[dp].pipeline];
   const host = cluster ? Math.floor(rank / cluster.devices) : 0;
-  return { rank, dp, pp, mp: rank % mesh.mp, host, pipeline, stage: pipeline.stages[pp] };
+  return { rank, dp, pp, column: rank % stageSize, host, pipeline, stage: pipeline.stages[pp] };
 }
 
 // The ranks that have equal figures, each group given by its first.
 const groups = data.pipelines.flatMap((_, index) => {
   const replicas = range(mesh.dp).filter((dp) => data.replicas[dp].pipeline === index);
-  return range(mesh.pp).map((pp) => ({ ...locate(rankAt({ dp: replicas[0], pp, mp: 0 })), replicas }));
+  return range(mesh.pp).map((pp) => ({ ...locate(rankAt({ dp: replicas[0], pp, column: 0 })), replicas }));
 });
 
 let chosen = locate(data.rank);
@@ -43,7 +48,8 @@ function choose(rank) {
 const showCount = (number) => number.toLocaleString("en-US");
 const counted = (number, one, many = `${one}s`) => `${showCount(number)} ${number === 1 ? one : many}`;
 const showShare = (share) => `${(100 * share).toFixed(1)}%`;
-const showPlace = ({ dp, pp, mp, host }) => `dp ${dp} · pp ${pp} · mp ${mp}${hostCount > 1 ? ` · host ${host}` : ""}`;
+const showPlace = ({ rank, host }) =>
+  [...data.axes.map((axis) => `${axis} ${indexAlong(rank, axis)}`), ...(hostCount > 1 ? [`host ${host}`] : [])].join(" · ");
 
 function byteUnit(bytes) {
   const power = clamp(Math.floor(Math.log2(bytes) / 10), 0, 4);

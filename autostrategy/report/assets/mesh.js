@@ -25,19 +25,19 @@ function drawMesh() {
     return made;
   };
   const block = (dp) => {
-    const grid = element("div", { className: "cells", style: { gridTemplateColumns: `repeat(${mesh.mp}, auto)` } });
+    const grid = element("div", { className: "cells", style: { gridTemplateColumns: `repeat(${stageSize}, auto)` } });
     grid.append(...range(replicaSize, dp * replicaSize).map(cell));
     return element("div", { className: "replica" }, element("p", {}, `dp ${dp}`), grid);
   };
   cells.clear();
   const holder = find("#replicas");
   holder.classList.toggle("dense", replicaSize === 1);
-  holder.classList.toggle("narrow", replicaSize > 1 && width * mesh.mp < 40);
+  holder.classList.toggle("narrow", replicaSize > 1 && width * stageSize < 40);
   holder.style.setProperty("--width", `${width}px`);
   holder.style.setProperty("--height", `${height}px`);
   holder.replaceChildren(...replicas.map(block));
   const about = [
-    replicaSize > 1 ? "Blocks are replicas (dp), rows are stages (pp), columns are tensor parts (mp)." : "",
+    replicaSize > 1 ? `Blocks are replicas (dp), rows are stages (pp), columns are parts (${stageAxes.join(", ")}).` : "",
     replicas.length < mesh.dp ? `Showing dp ${first} to ${replicas.at(-1)}; type a rank to see others.` : "",
     worldSize > 1 ? "Click a rank." : "",
   ];

@@ -10,7 +10,7 @@ function facts() {
   const microBatches = counted(data.pipelines[0].sizes.length, "micro-batch", "micro-batches");
   return [
     `${counted(worldSize, "rank")} on ${data.device}${hostCount > 1 ? `, ${counted(hostCount, "host")}` : ""}`,
-    `dp ${mesh.dp} × pp ${mesh.pp} × mp ${mesh.mp}${mesh.sp ? " with sp" : ""}`,
+    data.axes.map((axis) => `${axis} ${mesh[axis]}`).join(" × ") + (mesh.sp ? " with sp" : ""),
     `batch of ${showCount(data.samples)}`,
     `${microBatches} of ${showSizes(data.pipelines.flatMap((pipeline) => pipeline.sizes))}`,
     ...(mesh.pp > 1 ? [virtual > 1 ? `${mode}, ${virtual} chunks a stage` : mode] : []),

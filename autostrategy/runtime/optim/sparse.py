@@ -44,10 +44,10 @@ class SparseRows:
                 self.rows[name] = self._local(name, np.unique(np.concatenate(parts)))
 
     def _local(self, name: str, rows: np.ndarray) -> np.ndarray:
-        split, axes = self._state.split(name), self._state.axes
-        if split is None or split.axis != 0:
+        shard = next((shard for shard in self._state.shards(name) if shard.dim == 0), None)
+        if shard is None:
             return rows
-        ranges = split.ranges(self._state.model.weights[name].shape[0], axes.at.mp, axes.mesh.mp)
+        ranges = self._state.ranges(name, shard)
         parts, offset = [rows[:0]], 0
         for start, stop in ranges:
             parts.append(rows[(start <= rows) & (rows < stop)] + (offset - start))

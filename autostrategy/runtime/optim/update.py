@@ -69,7 +69,9 @@ class Update:
                 bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas
                 for r in (replica, replica + 1)
             )
-            parts = [part for part in bucket_state.bucket.within(start, stop) if self._state.counts(part[0].name)]
+            parts = [
+                part for part in bucket_state.bucket.within(start, stop) if self._state.has_first_copy(part[0].name)
+            ]
             if parts:
                 sums = kernels.sums_of_squares([bucket_state.slot("grad").read(low, high) for _, low, high in parts])
                 squares.update(zip((member.name for member, _, _ in parts), sums))
@@ -138,7 +140,7 @@ class Update:
             for name, param, grad, moments in self._parts(bucket_state, weights_too=False):
                 hyper = self._hyperparams[name]
                 arithmetic.lamb_moments(hyper, arithmetic.regularized(hyper, param, grad, self._scales[name]), moments)
-                if self._state.counts(name) and self._state.axes.index("replica") == 0:
+                if self._state.has_first_copy(name) and self._state.axes.index("replica") == 0:
                     direction = arithmetic.lamb_direction(hyper, param, moments, self._powers(name))
                     sums = kernels.sums_of_squares([param, direction])
                     weights[name] += sums[0]

@@ -13,7 +13,9 @@ from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Shard
+from autostrategy.graph.mesh import PIPELINE, SHARD
 from autostrategy.graph.storage import TILE, Offload
+from autostrategy.runtime import collectives
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.profiler.events import Profiler
@@ -64,9 +66,9 @@ class State(Source):
         try:
             with self.offload_store.deferring():
                 self.buckets = {
-                    bucket.number: BucketState(bucket, layout.storage, axes.index("shard"), self.offload_store)
+                    bucket.number: BucketState(bucket, layout.storage, axes.index(SHARD), self.offload_store)
                     for bucket in layout.buckets
-                    if axes.at.pp in self.layout.owners(bucket)
+                    if axes.stage in self.layout.owners(bucket)
                 }
             self.check_swaps("no weight was moved")
         except OSError as error:
@@ -186,7 +188,7 @@ class State(Source):
         is_whole = (
             bucket_state
             and bucket_state.specs[bucket_state.exact] == (weight.dtype, False)
-            and self.split(weight.name) is None
+            and not self.shards(weight.name)
         )
         if bucket_state and is_whole and bucket_state.exact not in bucket_state.offloaded:
             weight.follow(bucket_state.view(bucket_state.exact, weight.name))
@@ -196,13 +198,18 @@ class State(Source):
     def bucket_state_of(self, name: str) -> BucketState | None:
         return self.buckets.get(self.bucket_of[name].number) if name in self.bucket_of else None
 
-    def split(self, name: str) -> Shard | None:
-        return self.layout.variables[name].value.split if name in self.bucket_of else None
+    def shards(self, name: str) -> tuple[Shard, ...]:
+        return self.layout.variables[name].value.sharding.shards if name in self.bucket_of else ()
 
-    def counts(self, name: str) -> bool:
-        """Whether this rank's copy of a bucketed weight is the first of those along mp and pp."""
-        at = self.axes.at
-        return at.pp == self.layout.owners(self.bucket_of[name])[0] and (at.mp == 0 or self.split(name) is not None)
+    def ranges(self, name: str, shard: Shard) -> list[tuple[int, int]]:
+        """What this rank holds of one of a weight's dimensions."""
+        length, axis = self.model.weights[name].shape[shard.dim], shard.mesh_axis
+        return shard.ranges(length, self.axes.index(axis), self.axes.mesh[axis])
+
+    def has_first_copy(self, name: str) -> bool:
+        """Of this rank's part of a bucketed weight, among the ranks that have the same samples."""
+        is_first_stage = self.axes.stage == self.layout.owners(self.bucket_of[name])[0]
+        return is_first_stage and self.axes.has_first_copy([shard.mesh_axis for shard in self.shards(name)])
 
     def value(self, name: str) -> Tensor | None:
         """What the graph reads for a variable."""
@@ -234,13 +241,11 @@ class State(Source):
                 bucket_state.fill(slot, name, self.part(name, moment))
 
     def part(self, name: str, whole: Tensor) -> Tensor:
-        split = self.split(name)
-        if split is None:
-            return whole
-        ranges = split.ranges(whole.shape[split.axis], self.axes.at.mp, self.axes.mesh.mp)
-        parts = [paddle.slice(whole, [split.axis], [start], [stop]).contiguous() for start, stop in ranges]
-        width = self.layout.variables[name].value.shape[split.axis]
-        return tensors.resized(paddle.concat(parts, split.axis), split.axis, width)
+        for shard in self.shards(name):
+            dim, ranges = shard.dim, self.ranges(name, shard)
+            parts = [paddle.slice(whole, [dim], [start], [stop]).contiguous() for start, stop in ranges]
+            whole = tensors.resized(paddle.concat(parts, dim), dim, self.layout.variables[name].value.shape[dim])
+        return whole
 
     def moments(self, name: str) -> tuple[str, ...]:
         return (*(self.bucket_of[name].moments if name in self.bucket_of else ()), *self.dormant.get(name, ()))
@@ -256,7 +261,7 @@ class State(Source):
         whole = (
             self._joined(bucket_state, name, slot) if bucket_state else tensors.empty(weight.shape, specs[slot].dtype)
         )
-        self.axes.group("pp").broadcast(whole, self.layout.owners(bucket)[0], f"the gather of {name}")
+        self.axes.group(PIPELINE).broadcast(whole, self.layout.owners(bucket)[0], f"the gather of {name}")
         return tensors.cast(whole, weight.dtype) if slot in ("param", "master") else whole
 
     def _joined(self, bucket_state: BucketState, name: str, slot: str) -> Tensor:
@@ -269,23 +274,12 @@ class State(Source):
             target = tensors.window(part, start - member.offset, stop - member.offset)
             tensors.assign(target, source.read(start, stop))
         if is_divided:
-            self.axes.group("shard").all_reduce(part, what)  # the other ranks add zeros
-        split, mp = self.split(name), self.axes.mesh.mp
-        if split is None:
-            return part.reshape(member.shape)
-        parts = tensors.empty([mp * part.shape[0]], source.dtype)
-        self.axes.group("mp").all_gather(parts, part, what)
-        widths = [section // mp for section in split.sections] or [member.shape[split.axis]]
-        cut = [
-            paddle.split(
-                tensors.window(parts, r * part.shape[0], (r + 1) * part.shape[0]).reshape(member.shape),
-                widths,
-                split.axis,
-            )
-            for r in range(mp)
-        ]
-        padded = paddle.concat([pieces[index] for index in range(len(widths)) for pieces in cut], split.axis)
-        return tensors.resized(padded, split.axis, self.model.weights[name].shape[split.axis])
+            self.axes.group(SHARD).all_reduce(part, what)  # the other ranks add zeros
+        whole = part.reshape(member.shape)
+        for shard in self.shards(name):
+            length = self.model.weights[name].shape[shard.dim]
+            whole = collectives.all_gather(self.axes.group(shard.mesh_axis), whole, shard, length, what)
+        return whole
 
 
 def _check_fit(weight: Weight, whole: Tensor | None) -> None:

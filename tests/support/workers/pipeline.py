@@ -292,7 +292,7 @@ EVERYTHING = {"recompute": {"enable": True}, "fused_passes": {"enable": True}} |
 def the_full_mesh_matches_one_device(model, strategy, optimizer):
     graph = assert_matches(model, strategy, optimizer, sizes=(8, 8))._session.plan.graph
     assert {op.stage for op in graph.ops} == {0, 1}
-    assert any(variable.value.split for variable in graph.variables.values())
+    assert any(variable.value.sharding.shards for variable in graph.variables.values())
 
 
 if __name__ == "__main__":

@@ -179,7 +179,7 @@ def test_a_dry_run_of_a_lazy_model_allocates_nothing():
 def test_every_rank_is_in_one_group_of_each_axis():
     mesh = Mesh(dp=4, pp=3, mp=2)
     for axis, size in (("dp", 4), ("pp", 3), ("mp", 2), ("shard", 2), ("replica", 2)):
-        groups = {mesh.ranks(rank, axis, shard_degree=2) for rank in range(24)}
+        groups = {tuple(mesh.factored("dp", "replica", "shard", 2).line(rank, axis)) for rank in range(24)}
         assert sorted(rank for group in groups for rank in group) == list(range(24))
         assert {len(group) for group in groups} == {size}
 

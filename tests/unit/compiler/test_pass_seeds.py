@@ -86,7 +86,7 @@ def test_every_random_op_has_its_own_seed_and_the_models_keep_theirs():
 @pytest.mark.parametrize("function", [dropped, jittered])
 def test_mp_ranks_draw_alike_for_a_whole_tensor_and_apart_for_a_split_one(phase, function):
     graph = compiled([Noise(phase, function)], 2, mesh={"mp": 2})
-    axes = {(op.layer[-1], graph.feeds[op.seed].axis) for op in graph.ops if op.seed and op.layer[-1] != "2"}
+    axes = {(op.layer[-1], "".join(graph.feeds[op.seed].axes)) for op in graph.ops if op.seed and op.layer[-1] != "2"}
     assert ("4", "mp") not in axes
     if (phase, function) != ("numerics", jittered):  # that noise is drawn whole, and then split
         assert axes == {("1", "mp"), ("4", "")}

@@ -41,7 +41,7 @@ def pair(name="x"):
 
 def test_annotations_override_the_pairs():
     found = splits(compiled(ANNOTATED_TASK, MP).plan(0).graph)
-    axes = {name: split.axis for name, split in found.items() if name.endswith("weight")}
+    axes = {name: split.dim for name, split in found.items() if name.endswith("weight")}
     assert axes == {"layers.1.weight": 1, "layers.2.weight": 0, "layers.3.weight": 1}
 
 

@@ -27,7 +27,7 @@ def graph_of(task, strategy):
 
 
 def matrix_axes(graph):
-    return {name: split.axis for name, split in splits(graph).items() if name.endswith("weight")}
+    return {name: split.dim for name, split in splits(graph).items() if name.endswith("weight")}
 
 
 @pytest.mark.parametrize(

@@ -154,4 +154,4 @@ def test_sixteen_thousand_gpus_are_compiled_for_and_planned(command):
 
 def test_what_the_planner_counts_with():
     assert divisors(36) == [1, 2, 3, 4, 6, 9, 12, 18, 36] and len(divisors(2**30)) == 31
-    assert Mesh(dp=2**14, mp=8).line(11, "replica", 4) == range(11, 2**17, 32)
+    assert Mesh(dp=2**14, mp=8).factored("dp", "replica", "shard", 4).line(11, "replica") == range(11, 2**17, 32)
