@@ -7,10 +7,7 @@ from typing import Any
 
 from autostrategy.backend.capture import marks
 from autostrategy.errors import ModelError
-
-RECOMPUTE = "recompute"
-EXCLUDED = "exclude_ops_in_recompute"
-GUARDED = "amp_guard"
+from autostrategy.graph.annotation import EXCLUDED, GUARDED, RECOMPUTE
 
 _calls = count()
 

@@ -14,7 +14,7 @@ from autostrategy.calibrate.fitting import fit
 from autostrategy.calibrate.probes import Probe, probes
 from autostrategy.comm import Group
 from autostrategy.compiler.pass_manager import Context, Pass
-from autostrategy.cost.model import OpCost, amounts
+from autostrategy.cost.model import OpCost, op_cost
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.graph import Graph, Op, Primitive
@@ -70,9 +70,9 @@ class _Run:
         assert self._session.plan is not None
         graph, mesh, timed = self._session.plan.graph, self._session.axes.mesh, []
         for index, (op, _) in list(enumerate(self._clocks.readings))[1:]:  # the first includes the batch's set-up
-            done = amounts(op, graph, mesh, graph.buckets)
+            done = op_cost(op, graph, mesh, graph.buckets)
             # The last rank to come for a collective waits for nobody.
-            meets = done.sent or op.kind == "gradient_norms"
+            meets = done.sent or (op.primitive and op.primitive.barrier)
             timed.append((op, done, float(np.median(times[:, :, index].min(axis=0) if meets else times[:, :, index]))))
         return timed, float(np.median(times[:, :, 1:-1].sum(axis=2).max(axis=0)))
 

@@ -4,9 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
-
-import numpy as np
+from typing import NamedTuple
 
 from autostrategy.backend.capture.model import Model, Spec
 from autostrategy.backend.state.optimizers import Optimizer
@@ -20,10 +18,6 @@ from autostrategy.graph.analysis import dce, differentiable
 from autostrategy.graph.ir import STORE
 from autostrategy.strategy import Strategy
 from autostrategy.utils.garbage_collection import collector_paused
-
-if TYPE_CHECKING:
-    from autostrategy.runtime.state.sources import Source
-    from autostrategy.runtime.state.training_state import State
 
 _PLANS_KEPT = 64
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
@@ -130,19 +124,6 @@ class Compiler:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(key)
         return self._plans[key]
-
-    def before_batch(self, state: "State") -> None:
-        for item in self.manager.passes:
-            item.before_batch(state, self.context)
-
-    def after_update(self, state: "State", skipped: bool) -> None:
-        for item in self.manager.passes:
-            item.after_update(state, self.context, skipped)
-
-    def shown(self, name: str, array: np.ndarray, source: "Source") -> np.ndarray:
-        for item in self.manager.passes:
-            array = item.shown(name, array, source)
-        return array
 
     def _forward(self, request: Request) -> Graph:
         traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs)

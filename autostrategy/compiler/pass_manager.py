@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from importlib.metadata import entry_points
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -16,16 +16,11 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Value, Variable
 from autostrategy.graph.analysis import dce
-from autostrategy.graph.check import check
+from autostrategy.graph.check import PHASES, Checked, check
 from autostrategy.graph.seeds import seeded
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
 
-if TYPE_CHECKING:
-    from autostrategy.runtime.state.sources import Source
-    from autostrategy.runtime.state.training_state import State
-
-PHASES = ("batch", "numerics", "placement", "select", "differentiate", "memory", "update", "fuse", "schedule")
 SEEDS = "seeds"  # the capability that every random op has a seed
 _REGISTER = "register yours with auto.register_pass before the first batch, or install the package that has it"
 
@@ -97,20 +92,8 @@ class Pass:
     def apply(self, graph: Graph, context: Context) -> Graph:
         raise NotImplementedError(f"{type(self).__name__} must define apply(graph, context)")
 
-    # A pass with state of its own keeps it up in these. Every rank calls them, so they may communicate.
-
     def adopt(self, model: Model, context: Context) -> None:
         """Before the first graph is traced, and before a checkpoint is matched with the model."""
-
-    def before_batch(self, state: "State", context: Context) -> None:
-        """In every mode, once the batch's graphs are compiled."""
-
-    def after_update(self, state: "State", context: Context, skipped: bool) -> None:
-        """The counters include the update already."""
-
-    def shown(self, name: str, array: np.ndarray, source: "Source") -> np.ndarray:
-        """A whole weight as state_dict() gives it. No graph may have been compiled yet."""
-        return array
 
     def exported(self, graph: Graph, context: Context, metadata: dict[str, Any]) -> Graph:
         """What it leaves in the forward graph of a compressed export. `metadata` holds the passes' records."""
@@ -251,7 +234,7 @@ class PassManager:
                 raise TypeError(f"pass {context.running!r} returned {result!r}; apply must return a graph")
             if result is not graph:
                 result = seeded(result) if index >= seeder else result
-                check(result, context.running, seeded=index >= seeder)
+                check(Checked(result, context.running, context.mesh, seeded=index >= seeder), item.phase)
                 graph = dce(result)
             yield context.running, graph
 

@@ -64,7 +64,7 @@ class Plan:
     def update(self, stage: int) -> list[Op]:
         """What a pipeline rank runs once per update: all but the ops on buckets that it does not hold."""
         chunks = set(self.chunks(stage))
-        return [op for op in self._update if "bucket" not in op.attrs or chunks & set(op.attrs["bucket"].stages)]
+        return [op for op in self._update if op.bucket is None or chunks & set(op.bucket.stages)]
 
     @cached_property
     def prelude(self) -> Routine | None:

@@ -8,13 +8,12 @@ from itertools import chain
 from typing import NamedTuple
 
 from autostrategy.compiler.plan import Plan, Routine
-from autostrategy.graph import Bucket, Graph, Mesh, Op, Value
-from autostrategy.graph.analysis import flops
+from autostrategy.cost.model import sent_by, work_of
+from autostrategy.graph import Bucket, Mesh, Op, Value
 from autostrategy.graph.dtypes import ITEMSIZE
+from autostrategy.graph.mesh import PIPELINE, WORLD
 from autostrategy.graph.storage import Offload
 from autostrategy.schedule import Action, Timeline, simulate
-
-_FLOPS_PER_BYTE = 8  # an op without a product costs about what it reads and writes
 
 
 @dataclass(frozen=True)
@@ -36,16 +35,6 @@ class Usage(NamedTuple):
     during: tuple[int, ...]
     peak: int
     after: int
-
-
-def work(op: Op) -> float:
-    if op.primitive and op.primitive.view:
-        return 0.0
-    return flops(op) + _FLOPS_PER_BYTE * sum(value.nbytes for value in (*op.inputs, *op.results))
-
-
-def sent_by(op: Op, graph: Graph, mesh: Mesh) -> float:
-    return op.primitive.sent(op, graph, graph.storage.axes_in(mesh)) if op.primitive and op.primitive.sent else 0.0
 
 
 class _Memory:
@@ -80,6 +69,7 @@ class Estimator:
         self._graph = graph = plans[0].graph
         self._bucket_of = graph.bucket_of
         self.actions = graph.schedule.actions(len(plans), graph.training)
+        self._works = cache(lambda routine: [work_of(op, graph, mesh) for op in routine.ops])
         self._usage: dict[Routine, Usage] = {}
         for plan in dict.fromkeys(plans):
             for chunk in range(graph.schedule.chunks):
@@ -91,7 +81,7 @@ class Estimator:
     @cached_property
     def timeline(self) -> Timeline:
         """In units of `work`, with transfers that take no time."""
-        cost = cache(lambda routine: sum(map(work, routine.ops)))
+        cost = cache(lambda routine: sum(self._works(routine)))
         blocking = not self._graph.schedule.overlap
         return simulate(self.actions, lambda a: cost(self.routine(a)) if a.peer is None else 0.0, blocking)
 
@@ -110,9 +100,9 @@ class Estimator:
                 for value in op.inputs:
                     if value in plan.graph.feeds:
                         memory.add(value)
-                for index, value in enumerate(() if op.attrs.get("host") else op.results):
+                for index, value in enumerate(op.results):
                     is_view = op.primitive and op.primitive.view and index == 0
-                    if not is_view or op.args:  # a view without an operand looks at the state
+                    if not value.on_host and (not is_view or op.args):  # a view without an operand looks at the state
                         memory.add(value, op.args[0] if is_view else None)
                 during.append(memory.bytes + whole_grads.during(op))
                 for value in (*op.inputs, *op.results):
@@ -191,9 +181,8 @@ class Estimator:
         Within an action, ops take time in proportion to their `work`.
         """
         spans = {span.action: span for span in timeline.spans[stage]}
-        works = cache(lambda routine: [work(op) for op in routine.ops])
         for action, others, usage, after in self._course(stage):
-            (_, now, end), each = spans[action], works(self.routine(action))
+            (_, now, end), each = spans[action], self._works(self.routine(action))
             rate = (end - now) / (sum(each) or 1)
             for own, amount in zip(usage.during, each):
                 yield now, others + own
@@ -208,11 +197,11 @@ class Estimator:
             if action.peer is None:
                 runs[self.routine(action), action.micro == len(self.plans) - 1] += 1
             elif action.kind.startswith("send"):
-                sent["pp"] += sum(value.nbytes for value in self.routine(action).gives)
-        ops = ((op, n) for (r, is_last), n in runs.items() for op in r.ops if is_last or not op.attrs.get("once"))
+                sent[PIPELINE] += sum(value.nbytes for value in self.routine(action).gives)
+        ops = ((op, n) for (r, is_last), n in runs.items() for op in r.ops if is_last or not op.once)
         for op, count in chain(ops, ((op, 1) for op in self.plans[0].update(stage))):
             if nbytes := sent_by(op, self._graph, self.mesh):
-                sent[op.attrs.get("axis", "mp")] += count * nbytes
+                sent[op.mesh_axis or WORLD] += count * nbytes
         return dict(sent)
 
 
@@ -227,11 +216,11 @@ class _WholeGradients:
     def during(self, op: Op) -> int:
         if not self._storage.shard_grads:
             return 0
-        if "into" in op.attrs:
-            bucket = self._bucket_of[op.attrs["into"]]
+        if op.into:
+            bucket = self._bucket_of[op.into]
             self._filling[bucket.number] = bucket.numel * ITEMSIZE[bucket.slots(self._storage)["grad"].dtype]
         nbytes = sum(self._filling.values()) + self._in_flight
-        if op.kind == "reduce_scatter_grads":
-            handed_over = self._filling.pop(op.attrs["bucket"].number, 0)
-            self._in_flight = handed_over if op.attrs["overlap"] else 0
+        if op.primitive and op.primitive.releases_grads and op.bucket:
+            handed_over = self._filling.pop(op.bucket.number, 0)
+            self._in_flight = handed_over if op.primitive.background else 0
         return nbytes

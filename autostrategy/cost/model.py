@@ -6,15 +6,14 @@ from math import ceil, log2
 from typing import NamedTuple
 
 from autostrategy.cost.cluster import Cluster, Link
-from autostrategy.cost.estimator import sent_by
 from autostrategy.graph import Bucket, Graph, Mesh, Op, Value
 from autostrategy.graph.analysis import flops
-from autostrategy.graph.dtypes import ITEMSIZE, LOW_PRECISION
+from autostrategy.graph.dtypes import LOW_PRECISION
+from autostrategy.graph.ir import Medium
+from autostrategy.graph.primitives.buckets import offloaded_slots, shard_bytes
 from autostrategy.utils.terminal import show_name
 
 _FLOPS_PER_BYTE = 10  # stands in for a memory bandwidth that was not given
-_BY_FILE = ("swap_in", "swap_out")
-_BY_HOST = ("copy_to_device", "copy_to_host", "checkpoint_to_device", "checkpoint_to_host")
 _ANY_PRODUCT, _ANY_OTHER = "any product", "any other"
 
 
@@ -32,39 +31,32 @@ class OpCost(NamedTuple):
 
 def names(op: Op, amounts: OpCost) -> tuple[str, ...]:
     """What an op's rate is filed under, from the most exact to the most general."""
-    kind = f"{op.kind} fused" if op.attrs.get("fused") else op.kind
+    kind = f"{op.kind} {op.primitive.variant}".rstrip() if op.primitive else op.kind
     sizes = {value.numel for value in (*op.inputs, *op.results) if value.numel > 1}
     variant = " weight" * (op.role == "weight") + " broadcast" * (len(sizes) > 1 and not amounts.flops)
     general = () if amounts.sent else (_ANY_PRODUCT if amounts.flops else _ANY_OTHER,)
     return tuple(dict.fromkeys((kind + variant, kind, kind.removesuffix("_add"), *general)))
 
 
-def _shard_bytes(bucket: Bucket, graph: Graph, slots: Sequence[str] | None = None) -> float:
-    specs = bucket.slots(graph.storage)
-    widths = (ITEMSIZE[specs[slot].dtype] for slot in (specs if slots is None else slots) if slot in specs)
-    return sum(widths) * bucket.numel / graph.storage.shard_degree
+def sent_by(op: Op, graph: Graph, mesh: Mesh) -> float:
+    return op.primitive.sent(op, graph, graph.storage.axes_in(mesh)) if op.primitive and op.primitive.sent else 0.0
 
 
-def amounts(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), without: Container[Value] = ()) -> OpCost:
+def op_cost(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), without: Container[Value] = ()) -> OpCost:
     """`held` are the rank's buckets, over which some of an update's ops pass. Values `without` count as empty."""
-    sent, operands = sent_by(op, graph, mesh), [value for value in op.inputs if value not in without]
+    primitive, operands = op.primitive, [value for value in op.inputs if value not in without]
     is_scaled = len(operands) < len(op.inputs)
-    if op.primitive and op.primitive.view:
-        return OpCost(1, 0, 0, 0 if is_scaled else sent)
+    sent = 0 if is_scaled else sent_by(op, graph, mesh)
+    if primitive and (primitive.view or primitive.medium):
+        return OpCost(1, 0, 0, sent)
     if op.kind == "embedding":
         operands = operands[:1]  # the table is only dipped into
     touched = float(sum(value.nbytes for value in (*operands, *op.results) if value not in without))
-    if "into" in op.attrs:
-        touched += graph.variables[op.attrs["into"]].value.nbytes
-    elif op.kind == "gradient_norms":
-        replicas = mesh.dp // graph.storage.shard_degree
-        touched = sum(_shard_bytes(bucket, graph, ["grad"]) for bucket in held if bucket.trainable) / replicas
-    elif op.kind in ("update", "lamb_trust", "optimizer_step"):
-        buckets = [op.attrs["bucket"]] if "bucket" in op.attrs else held
-        touched = 2 * sum(_shard_bytes(bucket, graph) for bucket in buckets if bucket.trainable)
-    elif op.kind in _BY_FILE + _BY_HOST:
-        touched = 0
-    return OpCost(1, 0 if is_scaled else flops(op), touched, 0 if is_scaled else sent)
+    if op.into:
+        touched += graph.variables[op.into].value.nbytes
+    elif primitive and primitive.touched:
+        touched = primitive.touched(op, graph, graph.storage.axes_in(mesh), held)
+    return OpCost(1, 0 if is_scaled else flops(op), touched, sent)
 
 
 @dataclass(frozen=True)
@@ -90,7 +82,7 @@ class CostModel:
 
     def under(self, graph: Graph) -> "CostModel":
         """Fusion keeps freed memory, which makes all ops faster."""
-        is_tuned = any(op.kind == "reuse_memory" for op in graph.ops)
+        is_tuned = any(op.primitive and op.primitive.keeps_memory for op in graph.ops)
         first, second = (self.fused_rates, self.rates) if is_tuned else (self.rates, self.fused_rates)
         return replace(self, rates={**second, **first})
 
@@ -135,13 +127,26 @@ class CostModel:
 
     def transfers(self, op: Op, graph: Graph, held: Sequence[Bucket]) -> float:
         """The seconds in which an op moves offloaded tensors."""
-        if op.kind in _BY_FILE + _BY_HOST:
-            moved = _shard_bytes(op.attrs["bucket"], graph, ["param"]) if "bucket" in op.attrs else op.result.nbytes
-            return self.offloading(moved, op.kind in _BY_FILE)
+        if op.primitive and op.primitive.medium:
+            moved = shard_bytes(op.bucket, graph, ["param"]) if op.bucket else op.result.nbytes
+            return self.offloading(moved, op.primitive.medium is Medium.FILE)
         seconds = 0.0
-        for way in (*_BY_FILE, *_BY_HOST) if graph.storage.staging else ():
-            for slot in op.attrs.get(way, ()):
-                buckets, offload = [op.attrs["bucket"]] if "bucket" in op.attrs else held, graph.storage.offload(slot)
-                moved = sum(_shard_bytes(bucket, graph, [slot]) for bucket in buckets)
-                seconds += self.offloading(moved * (offload.share if offload else 1), way in _BY_FILE)
+        for slot, medium, _ in offloaded_slots(op, graph, held):
+            offload = graph.storage.offload(slot)
+            moved = sum(shard_bytes(bucket, graph, [slot]) for bucket in ([op.bucket] if op.bucket else held))
+            seconds += self.offloading(moved * (offload.share if offload else 1), medium is Medium.FILE)
         return seconds
+
+
+# For choices that must come out alike on every host and in every dry run, such as a pipeline's cuts.
+_NOMINAL = CostModel(Cluster(flops=8, memory_bandwidth=1, efficiency=1))
+
+
+def work(products: float, touched: float) -> float:
+    """The time that this takes on a nominal device, in units of one multiply or add."""
+    return _NOMINAL.computing(products, touched) * _NOMINAL.cluster.flops
+
+
+def work_of(op: Op, graph: Graph, mesh: Mesh) -> float:
+    done = op_cost(op, graph, mesh)
+    return work(done.flops, done.touched)

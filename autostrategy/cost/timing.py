@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from autostrategy.compiler.plan import Routine
 from autostrategy.cost.estimator import Estimator
-from autostrategy.cost.model import CostModel, amounts
+from autostrategy.cost.model import CostModel, op_cost
 from autostrategy.graph import Graph, Mesh, Op, Value
-from autostrategy.graph.mesh import PIPELINE
+from autostrategy.graph.mesh import PIPELINE, WORLD
 from autostrategy.schedule import Action, Timeline, simulate
 
 
@@ -31,10 +31,10 @@ class Meter:
 
     def __call__(self, op: Op, without: frozenset[Value] = frozenset()) -> tuple[float, float]:
         """The seconds in which an op computes, and in which it moves data."""
-        done = amounts(op, self._graph, self._mesh, self._held, without)
+        done = op_cost(op, self._graph, self._mesh, self._held, without)
         moving = self._cost_model.transfers(op, self._graph, self._held)
         if done.sent or (without and op.primitive and op.primitive.sent):
-            return 0.0, moving + self._cost_model.seconds(op, done, self._ranks(op.attrs.get("axis", "mp")))
+            return 0.0, moving + self._cost_model.seconds(op, done, self._ranks(op.mesh_axis or WORLD))
         return self._cost_model.seconds(op, done), moving
 
 
@@ -76,12 +76,12 @@ class Timing:
         now = background = compute = 0.0
         arrivals: dict[Value, float] = {}
         for op in routine.ops:
-            if op.attrs.get("once") and not is_last:
+            if op.once and not is_last:
                 continue
             computing, moving = self._meters[stage](op)
             compute += computing
-            if self._cost_model.overlaps and _is_background(op):
-                if op.attrs.get("once") is False:  # only one whole gradient is under way at a time
+            if self._cost_model.overlaps and op.primitive and op.primitive.background:
+                if op.primitive.releases_grads and not op.once:  # only one whole gradient is under way at a time
                     now = max(now, background)
                 start = max(now, background, *(arrivals.get(value, 0.0) for value in op.inputs))
                 now, background = now + computing, start + moving
@@ -104,10 +104,5 @@ class Timing:
                 rest += computing + moving
             else:
                 ready += computing + moving
-            has_met = has_met or op.kind == "gradient_norms"
+            has_met = has_met or bool(op.primitive and op.primitive.barrier)
         return Times(compute, moved, optimizer), ready, rest
-
-
-def _is_background(op: Op) -> bool:
-    is_started = op.primitive is not None and op.primitive.background
-    return is_started or bool(op.attrs.get("overlap")) or op.kind in ("swap_in", "copy_to_device")

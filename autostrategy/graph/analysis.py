@@ -3,9 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from autostrategy.graph.dtypes import ITEMSIZE
 from autostrategy.graph.ir import DETACH, Graph, Op, Value
-from autostrategy.graph.mesh import Mesh
 
 
 def live_ops(ops: Sequence[Op], roots: Iterable[Value], effects: bool = True) -> list[Op]:
@@ -86,12 +84,6 @@ def successors(graph: Graph, ops: Iterable[Op]) -> dict[Op, Op]:
             following[latest[routine]] = op
         latest[routine] = op
     return following
-
-
-def gather_traffic(op: Op, graph: Graph, mesh: Mesh) -> float:
-    """The bytes that a rank sends to make the weights of the op's bucket whole."""
-    bucket, degree = op.attrs["bucket"], graph.storage.shard_degree
-    return bucket.numel * ITEMSIZE[bucket.dtype] * (degree - 1) / degree
 
 
 def flops(op: Op) -> float:

@@ -1,10 +1,12 @@
-"""How `auto.shard_tensor` reaches the passes."""
+"""How the annotations in a model reach the passes."""
 
 import json
 from typing import NamedTuple
 
 from autostrategy.graph.ir import Primitive
 
+# The keys of the marks on the ops that were built within one of `auto`'s regions.
+RECOMPUTE, EXCLUDED, GUARDED = "recompute", "exclude_ops_in_recompute", "amp_guard"
 SHARD = "shard"  # the key of the mark, on a variable or on an ANNOTATION op
 MESH = "mesh"  # the key of the mark that lists the ranks of an op or a variable, as in "2,3"
 

@@ -6,12 +6,15 @@ is lowered by cloning, or a `Primitive` of ours, which the runtime calls.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 from autostrategy.graph.dtypes import ITEMSIZE, is_float
+from autostrategy.graph.intrinsics import Intrinsic
+from autostrategy.graph.mesh import Mesh
 from autostrategy.graph.sharding import REPLICATED, Sharding
 from autostrategy.graph.storage import Bucket, StorageConfig
 from autostrategy.schedule import Schedule
@@ -27,6 +30,8 @@ class Value:
     shape: tuple[int, ...]
     dtype: str
     sharding: Sharding = REPLICATED
+    pending: bool = False  # work on it has only been started, so only an op that `awaits` may read it
+    on_host: bool = False  # whatever the device
 
     @property
     def numel(self) -> int:
@@ -85,31 +90,50 @@ def map_args(args: Iterable[Any], change: Callable[[Value], Any]) -> tuple[Any, 
     )
 
 
+class Medium(Enum):
+    """Where an offloaded tensor waits."""
+
+    HOST = auto()
+    FILE = auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Primitive:
-    """An op of our own.
+    """An op of our own. Its traits are all that other passes and the cost model know of it.
 
-    run(moment, op, *args) gets eager tensors, must not change them, and returns a contiguous tensor per result.
+    run(ctx, op, *args) gets the runtime's ExecutionContext and eager tensors, must not change the tensors, and returns
+        a contiguous one for each result. A primitive that is declared below the runtime names an `Intrinsic` instead.
     vjp(rewriter, op, grads, wanted) emits the gradient. `grads` follows `op.results` and holds None where
         there is none; `wanted` and the returned list follow `op.inputs`.
-    sent(op, graph, mesh) is the bytes that one rank sends; flops(op) counts a matmul's multiplies and adds.
-
-    The other fields are how passes tell each other what their ops do, without naming them.
     """
 
     kind: str
-    run: Callable[..., Any]
+    run: Callable[..., Any] | Intrinsic
     vjp: Callable[..., list[Any]] | None = None
+
     effect: bool = False  # reads or writes state: never dropped, never run twice
     view: bool = False  # the first result shares the memory of the first operand
     splits: bool = False  # input and weight gradients cost no more apart than together
-    sent: Callable[..., float] | None = None
-    flops: Callable[["Op"], float] | None = None
-    reads: tuple[str, ...] = ()  # the kinds of slots that it passes over, in its `bucket` or else in all
-    writes: tuple[str, ...] = ()
-    fetches: bool = False  # makes its `bucket`'s weights whole, in the buffer of an operand if it is given one
-    background: bool = False  # it only starts the work, and a later op waits for it
     reserves: bool = False  # its result is empty memory, which later ops fill
+
+    reads: tuple[str, ...] = ()  # the kinds of slots that it passes over, in its bucket or else in all
+    writes: tuple[str, ...] = ()
+    fetches: bool = False  # makes its bucket's weights whole, in the buffer of an operand if it is given one
+    releases_grads: bool = False  # where gradients are sharded, it gives up its bucket's whole buffer
+
+    background: bool = False  # it only starts the work
+    awaits: bool = False  # it takes pending operands, and waits for them
+    thread: str = ""  # on which it runs when it is started in the background
+    starts: "Primitive | None" = None  # the primitive of which it is the start
+    barrier: bool = False  # every rank of the job waits in it for the others
+
+    flops: Callable[["Op"], float] | None = None  # a product's multiplies and adds
+    sent: Callable[["Op", "Graph", Mesh], float] | None = None  # the bytes that a rank sends along the op's axis
+    # The bytes of memory that it passes over, given the rank's buckets. By default, those of its operands and results.
+    touched: Callable[["Op", "Graph", Mesh, Sequence[Bucket]], float] | None = None
+    medium: Medium | None = None  # it only moves its result, or its bucket's weights, to or from there
+    variant: str = ""  # sets it apart from others of its kind when they are timed
+    keeps_memory: bool = False  # from it on, freed memory is used again, which makes all ops faster
 
 
 class Call(NamedTuple):
@@ -155,6 +179,26 @@ class Op:
     @property
     def effect(self) -> bool:
         return isinstance(self.impl, Primitive) and self.impl.effect
+
+    @property
+    def bucket(self) -> Bucket | None:
+        """The one on which a primitive works."""
+        return self.attrs.get("bucket") if self.primitive else None
+
+    @property
+    def mesh_axis(self) -> str | None:
+        """Along which a primitive communicates."""
+        return self.attrs.get("axis") if self.primitive and self.primitive.sent else None
+
+    @property
+    def into(self) -> str | None:
+        """The weight to whose gradient a primitive adds."""
+        return self.attrs.get("into")
+
+    @property
+    def once(self) -> bool:
+        """Whether it runs only with an update's last micro-batch."""
+        return bool(self.attrs.get("once"))
 
     @property
     def layer(self) -> str:
@@ -256,12 +300,7 @@ class Graph:
         return replace(self, storage=replace(self.storage, **changes))
 
 
-def _store(ctx: Any, op: Op, buffer: Any, value: Any) -> None:
-    if ctx.micro_batch.real:
-        buffer.copy_(value.reshape(buffer.shape), True)
-
-
 DETACH = Primitive("detach", lambda ctx, op, x: x, vjp=lambda *_: [None], view=True)
 # Forward reads a buffer that it also writes through a copy, so that recomputing it sees the same value.
 LOAD = Primitive("load", lambda ctx, op, buffer: buffer.clone(), effect=True)
-STORE = Primitive("store", _store, effect=True)
+STORE = Primitive("store", Intrinsic.STORE, effect=True)

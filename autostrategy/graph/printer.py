@@ -18,7 +18,10 @@ def show_type(value: Value | Meta) -> str:
     dims = ["?" if size < 0 else str(size) for size in value.shape]
     for shard in sharding.shards:
         dims[shard.dim] += f"@{shard.mesh_axis}"
-    return f"{short(value.dtype)}[{', '.join(dims)}]" + "".join(f" partial@{axis}" for axis in sharding.partial)
+    remarks = [f"partial@{axis}" for axis in sharding.partial]
+    if isinstance(value, Value):
+        remarks += ["pending"] * value.pending + ["on host"] * value.on_host
+    return " ".join([f"{short(value.dtype)}[{', '.join(dims)}]", *remarks])
 
 
 def _feed_name(feed: Feed) -> str:

@@ -9,9 +9,10 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.runtime import routines
+from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.outputs import Outputs
-from autostrategy.runtime.routines import ExecutionContext, Frame
+from autostrategy.runtime.routines import Frame
 from autostrategy.runtime.state.training_state import State
 from autostrategy.schedule import Action
 

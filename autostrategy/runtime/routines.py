@@ -1,9 +1,7 @@
 """Running a routine's steps over the tensors of one micro-batch."""
 
 import os
-import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -13,63 +11,14 @@ from autostrategy.backend import tensors
 from autostrategy.backend.lower import executor
 from autostrategy.backend.lower.templates import takes_seed
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Routine, Step
 from autostrategy.errors import ModelError
-from autostrategy.graph import Const, Feed, Graph, Op, Value
+from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
-from autostrategy.runtime.mesh_groups import MeshGroups
-from autostrategy.runtime.optim.update import Update
-from autostrategy.runtime.state.buckets import BucketState
-from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.context import ExecutionContext
+from autostrategy.runtime.primitives import implementation
 
 _FAILURES = (ValueError, RuntimeError, IndexError, OSError)  # what Paddle's kernels raise
-
-
-@dataclass
-class ExecutionContext:
-    """What a primitive is told of the work that it is part of."""
-
-    state: State
-    update: Update | None  # None outside training
-    micro_batch: MicroBatch
-    micro: int = 0
-    is_last: bool = True  # micro-batch of the update
-    share: float = 1.0  # of the samples that are averaged with this micro-batch
-    rank_share: float = 1.0  # this dp rank's, of all samples
-    arrays: Sequence[np.ndarray] = ()
-    totals: Sequence[np.ndarray] = field(default_factory=list)
-
-    @property
-    def axes(self) -> MeshGroups:
-        return self.state.axes
-
-    def bucket_state(self, op: Op) -> BucketState:
-        """This rank's buffers of the op's bucket."""
-        return self.state.buckets[op.attrs["bucket"].number]
-
-    def fed(self, feed: Feed, like: Value) -> Tensor:
-        if feed.kind == "batch":
-            return tensors.from_numpy(self.arrays[feed.number])
-        if feed.kind == "total":
-            return tensors.cast(tensors.from_numpy(self.totals[feed.number]), like.dtype)
-        return tensors.full(like.shape, self._number(feed), like.dtype)
-
-    def _number(self, feed: Feed) -> float:
-        counters = self.state.counters
-        if feed.kind == "share":
-            return self.share
-        if feed.kind == "loss_scale":
-            return self.update.loss_scale if self.update and self.micro_batch.real else 0.0
-        if feed.kind == "update":
-            return counters.updates
-        if feed.kind == "rank":
-            return self.axes.index(*feed.axes)
-        part = [self.axes.index(axis) for axis in feed.axes] or [0]
-        words = (counters.seed, counters.updates, self.axes.data_rank, self.micro, *part, feed.number)
-        # A run without updates, such as predict, has only its data to tell one batch from the next.
-        batch = 0 if self.update else zlib.crc32(np.ascontiguousarray(self.arrays[0]).data)
-        return int(np.random.SeedSequence((*words, batch)).generate_state(1)[0]) % (2**31 - 1) + 1  # 0: unseeded
 
 
 class Frame(dict[Value, Tensor]):
@@ -108,7 +57,7 @@ def run(routine: Routine, frame: Frame) -> None:
 
 
 def run_primitive(op: Op, frame: Frame) -> Sequence[Tensor]:
-    results = op.impl.run(frame.ctx, op, *[_argument(arg, frame) for arg in op.args])
+    results = implementation(op.impl)(frame.ctx, op, *[_argument(arg, frame) for arg in op.args])
     return results if isinstance(results, tuple | list) else (results,)
 
 

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from autostrategy.annotations.regions import GUARDED
 from autostrategy.backend.capture.autocast import NO_CAST
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, LossScaling, Op, patterns
+from autostrategy.graph.annotation import GUARDED
 from autostrategy.graph.ir import flatten
 from autostrategy.strategy.execution import AmpConfig
 

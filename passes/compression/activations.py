@@ -7,12 +7,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.compiler.pass_manager import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.compression.records import KEY
 from autostrategy.compression.transforms.quantize import Grid, fake_quantize
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
-from autostrategy.runtime.routines import ExecutionContext
+from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.stateful_pass import StatefulPass
 
 from .sites import SECTION, Sites, site_of
 
@@ -49,7 +50,7 @@ QUANTIZE = Primitive("quantize_activation", _quantize, vjp=lambda rewriter, op, 
 
 
 @register_pass("activation_quantization")
-class ActivationQuantization(Pass):
+class ActivationQuantization(StatefulPass):
     sections = (f"{SECTION}.activation_quantization",)
     after = ("kept_layers",)
     provides = ("compression", "rounded_activations")

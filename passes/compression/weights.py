@@ -14,9 +14,11 @@ from autostrategy.compression import records
 from autostrategy.compression.records import Mask, Treatment
 from autostrategy.compression.transforms.quantize import highest
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value, Variable
-from autostrategy.runtime.routines import ExecutionContext
+from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS
+from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.state.sources import Source
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.stateful_pass import StatefulPass
 
 from .recipe import TECHNIQUES, Ranking, Recipe
 from .sites import SECTION
@@ -60,7 +62,7 @@ SNIP_SCORES = Primitive("snip_scores", _snip_scores, effect=True)
 
 
 @register_pass("compress_weights")
-class CompressWeights(Pass):
+class CompressWeights(StatefulPass):
     sections = tuple(f"{SECTION}.{technique}" for technique in TECHNIQUES)
     after = ("kept_layers", "rounded_activations")
     provides = ("compression",)
@@ -150,7 +152,7 @@ class SnipScores(Pass):
         rewriter = context.rewriter(graph)
         for op in rewriter:
             rewriter.keep(op)
-            if op.kind == "gradient_norms":
+            if op.kind == GRADIENT_NORMS.kind:
                 rewriter.emit(SNIP_SCORES, _snip=context.decisions[_RECIPE].snip)
         return rewriter.finish()
 

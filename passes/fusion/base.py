@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import requires_grad
+from autostrategy.graph.annotation import EXCLUDED, RECOMPUTE
 from autostrategy.graph.dtypes import LOW_PRECISION
 
 from .patterns import Found, matches
@@ -26,7 +27,7 @@ def is_gpu_dense(*args: Any) -> bool:
 
 def region(op: Op) -> tuple[Any, ...]:
     """Ops are fused only with others of their stage, role and recomputed segment."""
-    return op.stage, op.role, *sorted(mark for mark in op.marks.items() if "recompute" in mark[0])
+    return op.stage, op.role, op.marks.get(RECOMPUTE), op.marks.get(EXCLUDED)
 
 
 class Facts:

@@ -9,6 +9,8 @@ from autostrategy import kernels
 from autostrategy.backend.lower import gpu_fusions
 from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op, Primitive
+from autostrategy.graph.primitives.buckets import ACCUMULATE
+from autostrategy.runtime.context import ExecutionContext
 
 from .base import Fusion, Match, is_dense, is_gpu_dense
 from .kernel import Kernel, arrays, borrowed, kernel
@@ -17,8 +19,8 @@ from .patterns import maybe_cast, named, op
 
 @cache
 def _into_bucket(maker: Kernel) -> Primitive:
-    def run(ctx: Any, op: Op, *args: Any) -> None:
-        target, is_first = ctx.state.bucket_state_of(op.attrs["into"]).target(op.attrs["into"])
+    def run(ctx: ExecutionContext, op: Op, *args: Any) -> None:
+        target, is_first = ctx.gradient(op)
         maker.compute(op, borrowed(target), *arrays(op, args), beta=0.0 if is_first else 1.0)
 
     return Primitive(maker.kind, run, effect=True, flops=maker.flops)
@@ -47,8 +49,8 @@ def _to_bucket(match: Match) -> Op | None:
     return None
 
 
-def _add_on_gpu(ctx: Any, op: Op, x: Any, grad: Any) -> None:
-    target, is_first = ctx.state.bucket_state_of(op.attrs["into"]).target(op.attrs["into"])
+def _add_on_gpu(ctx: ExecutionContext, op: Op, x: Any, grad: Any) -> None:
+    target, is_first = ctx.gradient(op)
     if is_first:
         target.zero_()
     gpu_fusions.add_weight_gradient(target, x, grad)
@@ -79,8 +81,8 @@ class FuseAccumulation(Fusion):
 
     phase = "fuse"
     aliases = ("fused_linear_param_grad_add_pass",)
-    rules = ((op("accumulate", named("grad", op(""))), _to_bucket),)
-    gpu_rules = ((op("accumulate", maybe_cast(_PRODUCT_GRAD)), _to_gpu_bucket),)
+    rules = ((op(ACCUMULATE.kind, named("grad", op(""))), _to_bucket),)
+    gpu_rules = ((op(ACCUMULATE.kind, maybe_cast(_PRODUCT_GRAD)), _to_gpu_bucket),)
 
 
 @cache

@@ -68,4 +68,4 @@ class UseAllCores(_Setting):
 
 @register_pass("reuse_memory")
 class ReuseMemory(_Setting):
-    setting = Primitive("reuse_memory", lambda ctx, op: _keep_memory(), effect=True)
+    setting = Primitive("reuse_memory", lambda ctx, op: _keep_memory(), effect=True, keeps_memory=True)

@@ -12,6 +12,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Op, Primitive, Value
+from autostrategy.runtime.context import ExecutionContext
 
 _MEMORY: Any = ctypes.c_char * (1 << 46)
 _DTYPES = {tensors.DTYPES[name]: np.dtype(name) for name in ("float32", "int32", "int64")}
@@ -43,7 +44,7 @@ class Kernel(Primitive):
 
 
 def kernel(kind: str, compute: Callable[..., None], gradient: Gradient | None = None, **traits: Any) -> Kernel:
-    def run(ctx: Any, op: Op, *args: Any) -> list[Tensor]:
+    def run(ctx: ExecutionContext, op: Op, *args: Any) -> list[Tensor]:
         outs = [out and tensors.empty(out.shape, out.dtype) for out in op.outs]
         try:
             compute(op, *[None if out is None else borrowed(out) for out in outs], *arrays(op, args))

@@ -10,6 +10,7 @@ import numpy as np
 from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Primitive, Value
+from autostrategy.runtime.context import ExecutionContext
 
 from .base import Fusion, Match, region
 from .kernel import as_vjp
@@ -124,7 +125,7 @@ def _view_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) 
     return [rewriter.emit(VIEW, [grad], [op.args[0].like()]).result]
 
 
-def _view(ctx: Any, op: Op, x: Any) -> Any:
+def _view(ctx: ExecutionContext, op: Op, x: Any) -> Any:
     return x.reshape(op.result.shape)
 
 

@@ -9,7 +9,9 @@ from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op
+from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS, LAMB_TRUST, UPDATE
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, clipped, wide
+from autostrategy.runtime.primitives.optimizer import with_arithmetic
 
 from .base import Fusion, Match
 from .kernel import borrowed
@@ -50,14 +52,18 @@ class FusedArithmetic(Arithmetic):
             update.adam(*step, hyper.beta1, hyper.beta2, hyper.epsilon, *powers, hyper.l2, hyper.decay)
 
 
-def _swap(match: Match) -> Op:
+_FUSED = {each: with_arithmetic(each, FusedArithmetic(), "fused") for each in (GRADIENT_NORMS, LAMB_TRUST, UPDATE)}
+
+
+def _swap(match: Match) -> Op | None:
     root = match.root
-    attrs = {**root.attrs, "fused": True, "_kernels": FusedArithmetic()}
-    return root.replace(attrs=attrs, origin=match.facts.context.running)
+    if root.impl not in _FUSED:
+        return None
+    return root.replace(impl=_FUSED[root.impl], attrs={**root.attrs, "fused": True}, origin=match.facts.context.running)
 
 
 @register_pass("fuse_update")
 class FuseUpdate(Fusion):
     phase = "fuse"
     aliases = ("fuse_adamw", "fuse_optimizer")
-    hyperparams = ((op("gradient_norms lamb_trust update"), _swap),)
+    hyperparams = ((op(" ".join(each.kind for each in _FUSED)), _swap),)

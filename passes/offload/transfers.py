@@ -1,29 +1,17 @@
 """Putting the transfers of offloaded slots into the program."""
 
-from collections.abc import Iterable
-from concurrent.futures import Future
-from dataclasses import replace
-from functools import cache
-from typing import Any
-
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Graph, Op, Primitive, StorageConfig, Value
+from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.analysis import successors
-from autostrategy.graph.storage import slot_kind
-from autostrategy.runtime.routines import ExecutionContext
-from autostrategy.runtime.state.tiles import READING
+from autostrategy.graph.ir import Medium
+from autostrategy.graph.primitives.buckets import BRING_WEIGHTS, in_place, offloaded_slots
 
-
-def _bring(ctx: ExecutionContext, op: Op) -> Future[Any]:
-    return ctx.axes.world.thread(READING).submit(ctx.bucket_state(op).fetcher())
-
-
-SWAP_IN, COPY_TO_DEVICE = Primitive("swap_in", _bring), Primitive("copy_to_device", _bring)
-
-
-@cache
-def _in_place(gather: Primitive) -> Primitive:
-    return replace(gather, view=True)
+_SHOWN_AS = {
+    (Medium.FILE, False): "swap_in",
+    (Medium.FILE, True): "swap_out",
+    (Medium.HOST, False): "copy_to_device",
+    (Medium.HOST, True): "copy_to_host",
+}
 
 
 def with_transfers(rewriter: Rewriter, largest_ahead: int) -> Graph:
@@ -39,12 +27,12 @@ def with_transfers(rewriter: Rewriter, largest_ahead: int) -> Graph:
     brought: dict[Op, Value] = {}
 
     def bring(gather: Op) -> Value:
-        primitive = SWAP_IN if offload and offload.folder else COPY_TO_DEVICE
-        return rewriter.emit(primitive, [], [gather.result.like()], bucket=gather.attrs["bucket"]).result
+        primitive = BRING_WEIGHTS[Medium.FILE if offload and offload.folder else Medium.HOST]
+        return rewriter.emit(primitive, [], [gather.result.like(pending=True)], bucket=gather.bucket).result
 
     for op in rewriter:
         if op in gathers:
-            rewriter.keep(op, impl=_in_place(op.impl), args=(brought.get(op) or bring(op),))
+            rewriter.keep(op, impl=in_place(op.impl), args=(brought.get(op) or bring(op),))
             if upcoming := following.get(op):
                 brought[upcoming] = bring(upcoming)
         elif shown := _transfers(op, graph):
@@ -56,18 +44,7 @@ def with_transfers(rewriter: Rewriter, largest_ahead: int) -> Graph:
 
 def _transfers(op: Op, graph: Graph) -> dict[str, list[str]]:
     """The slots that an op moves as it works, as attributes for the printed program."""
-    if not op.primitive or not (op.primitive.reads or op.primitive.writes):
-        return {}
-    storage, buckets = graph.storage, [op.attrs["bucket"]] if "bucket" in op.attrs else graph.buckets
-    slots = dict.fromkeys(slot for bucket in buckets for slot in bucket.slots(storage))
-    read, written = ([s for s in slots if slot_kind(s) in kinds] for kinds in (op.primitive.reads, op.primitive.writes))
-    inward = _by_way(storage, read, "swap_in", "copy_to_device")
-    return inward | _by_way(storage, written, "swap_out", "copy_to_host")
-
-
-def _by_way(storage: StorageConfig, slots: Iterable[str], by_file: str, by_host: str) -> dict[str, list[str]]:
-    ways: dict[str, list[str]] = {}
-    for slot in slots:
-        if offload := storage.offload(slot):
-            ways.setdefault(by_file if offload.folder else by_host, []).append(slot)
-    return ways
+    shown: dict[str, list[str]] = {}
+    for slot, medium, outward in offloaded_slots(op, graph, graph.buckets):
+        shown.setdefault(_SHOWN_AS[medium, outward], []).append(slot)
+    return shown

@@ -31,7 +31,7 @@ def cut(chain: Chain, schedule: Schedule, pattern: str, context: Context) -> dic
         places, counted = _between_matrices(chain, prices)
     if len(places) + 1 < schedule.chunks:
         raise _too_many(schedule, len(places) + 1, counted, context)
-    each = costs(chain.graph)
+    each = costs(chain.graph, context.mesh)
     loads = [0.0, *accumulate(1 + sum(each[op]) for op in chain.ops)]
     chosen = balanced([loads[p] for p in places], [prices[p] for p in places], loads[-1], schedule.chunks)
     return {op: chunk for chunk, ops in enumerate(chain.between(places[index] for index in chosen)) for op in ops}

@@ -11,7 +11,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compression.transforms.absmax import KEY, top_level
 from autostrategy.graph import Op, Primitive
-from autostrategy.runtime.routines import ExecutionContext
+from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.state.training_state import State
 
 _MOMENTUM = 0.9

@@ -7,12 +7,13 @@ from typing import Any
 
 import paddle
 
-from autostrategy.compiler.pass_manager import Context, Pass, register_pass
+from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.compression.transforms.absmax import KEY, rounded_activation, rounded_weight
 from autostrategy.graph import Graph, Op, Value, patterns
 from autostrategy.graph.ir import DETACH
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.stateful_pass import StatefulPass
 from autostrategy.strategy.execution import QATConfig
 
 from . import ranges
@@ -20,7 +21,7 @@ from .products import Product, products
 
 
 @register_pass("qat")
-class QuantizationAware(Pass):
+class QuantizationAware(StatefulPass):
     phase = "numerics"
     sections = ("qat",)
     after = provides = ("compression",)

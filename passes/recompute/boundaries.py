@@ -9,7 +9,7 @@ from itertools import groupby
 from autostrategy.backend import modes
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Op, Primitive
-from autostrategy.runtime.routines import ExecutionContext
+from autostrategy.runtime.context import ExecutionContext
 
 _log = logging.getLogger("autostrategy")
 

@@ -10,8 +10,9 @@ from autostrategy.backend import modes, tensors
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch
+from autostrategy.graph.ir import Medium
 from autostrategy.graph.mesh import TENSOR
-from autostrategy.runtime.routines import ExecutionContext
+from autostrategy.runtime.context import ExecutionContext
 
 
 class Keeping(NamedTuple):
@@ -22,7 +23,7 @@ class Keeping(NamedTuple):
 
 def _slice(ctx: ExecutionContext, op: Op, whole: Any) -> Any:
     size, total = op.result.numel, op.args[0].numel
-    start = min(ctx.axes.index("mp") * size, total)
+    start = min(ctx.axes.index(TENSOR) * size, total)
     stop = min(start + size, total)
     part = tensors.empty([size], op.result.dtype)  # a view would keep the whole alive
     if start < stop:
@@ -31,7 +32,7 @@ def _slice(ctx: ExecutionContext, op: Op, whole: Any) -> Any:
 
 
 def _gather(ctx: ExecutionContext, op: Op, part: Any) -> Any:
-    group = ctx.axes.group("mp")
+    group = ctx.axes.group(TENSOR)
     flat = tensors.empty([group.size * op.args[0].numel], op.result.dtype)
     group.all_gather(flat, part, "the gather of a checkpoint")
     return tensors.window(flat, 0, op.result.numel).reshape(op.result.shape)
@@ -42,7 +43,7 @@ def _gathered_bytes(op: Op, graph: Graph, mesh: Mesh) -> float:
 
 
 def _reserve(ctx: ExecutionContext, op: Op) -> Any:
-    if op.attrs["host"]:
+    if op.result.on_host:
         return paddle.empty(op.result.shape, op.result.dtype, device="cpu")
     return tensors.empty(op.result.shape, op.result.dtype)
 
@@ -59,8 +60,8 @@ SLICE = Primitive("slice_checkpoint", _slice)
 GATHER = Primitive("all_gather_checkpoint", _gather, sent=_gathered_bytes)
 RESERVE = Primitive("checkpoint_buffer", _reserve, reserves=True)
 PUT = Primitive("put_checkpoint", _put, view=True)
-TO_HOST = Primitive("checkpoint_to_host", lambda ctx, op, value: value.cpu())
-TO_DEVICE = Primitive("checkpoint_to_device", lambda ctx, op, value: value.to(modes.place()))
+TO_HOST = Primitive("checkpoint_to_host", lambda ctx, op, value: value.cpu(), medium=Medium.HOST)
+TO_DEVICE = Primitive("checkpoint_to_device", lambda ctx, op, value: value.to(modes.place()), medium=Medium.HOST)
 
 
 def find_checkpoints(graph: Graph, segments: Mapping[Op, int]) -> dict[tuple[Value, int], Op]:
@@ -121,17 +122,19 @@ class Stash:
         return Value((-(-value.numel // self._keeping.parts),), value.dtype) if value in self.sliced else value.like()
 
     def _put_away(self, value: Value, stage: int) -> Value:
-        emit, key = self._rewriter.emit, (stage, value.dtype)
+        emit, key, on_host = self._rewriter.emit, (stage, value.dtype), self._keeping.on_host
         if value in self.sliced:
-            value = emit(SLICE, [value], [self._part(value)], axis="mp").result
+            value = emit(SLICE, [value], [self._part(value)], axis=TENSOR).result
         if self._keeping.contiguous:
             if key not in self._buffers:
-                flat = Value((self._sizes[key],), value.dtype)
-                self._buffers[key] = emit(RESERVE, [], [flat], host=self._keeping.on_host).result
-            value = emit(PUT, [self._buffers[key], value], [value.like()], offset=self._filled[key]).result
+                flat = Value((self._sizes[key],), value.dtype, on_host=on_host)
+                self._buffers[key] = emit(RESERVE, [], [flat]).result
+            value = emit(
+                PUT, [self._buffers[key], value], [value.like(on_host=on_host)], offset=self._filled[key]
+            ).result
             self._filled[key] += value.numel
-        elif self._keeping.on_host:
-            value = emit(TO_HOST, [value], [value.like()], host=True).result
+        elif on_host:
+            value = emit(TO_HOST, [value], [value.like(on_host=True)]).result
         return value
 
     def _fetching(self, op: Op) -> Op:
@@ -140,9 +143,9 @@ class Stash:
             if key in self._away and key not in self._back:
                 back = self._away[key]
                 if self._keeping.on_host:
-                    back = self._rewriter.emit(TO_DEVICE, [back], [back.like()]).result
+                    back = self._rewriter.emit(TO_DEVICE, [back], [back.like(on_host=False)]).result
                 if value in self.sliced:
-                    back = self._rewriter.emit(GATHER, [back], [value.like()], axis="mp").result
+                    back = self._rewriter.emit(GATHER, [back], [value.like()], axis=TENSOR).result
                 self._back[key] = back
             return self._back.get(key, value)
 

@@ -3,12 +3,12 @@
 import difflib
 from collections.abc import Iterator, Sequence
 
-from autostrategy.annotations.regions import EXCLUDED
 from autostrategy.backend.lower.op_names import current_name
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op
 from autostrategy.graph.analysis import from_batch
+from autostrategy.graph.annotation import EXCLUDED
 from autostrategy.strategy.memory import RecomputeConfig, RefinedOpsPattern
 
 _SIDE_EFFECTS = ("print", "py_func")

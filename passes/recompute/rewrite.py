@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from autostrategy.annotations.regions import RECOMPUTE
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op
+from autostrategy.graph.annotation import RECOMPUTE
 from autostrategy.strategy.memory import ActivationCheckpointingConfig
 
 from .boundaries import Clock, bracketed

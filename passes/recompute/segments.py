@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby, pairwise
 from math import isqrt
 
-from autostrategy.annotations.regions import RECOMPUTE
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op, blocks, patterns
 from autostrategy.graph.analysis import from_batch
+from autostrategy.graph.annotation import RECOMPUTE
 
 
 def find_segments(graph: Graph, context: Context, checkpoints: Sequence[str], number: int | None) -> list[list[Op]]:

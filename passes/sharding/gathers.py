@@ -1,52 +1,18 @@
 """Stage 3: gathering a bucket's weights for the ops that read them."""
 
-from collections.abc import Callable
-from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from autostrategy.backend import tensors
+from autostrategy.compiler.overlap import start_early
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Bucket, Graph, Op, Primitive, Value
-from autostrategy.graph.analysis import downstream, from_batch, gather_traffic, routine_of, successors
+from autostrategy.graph.analysis import downstream, from_batch, routine_of, successors
 from autostrategy.graph.ir import map_args
-from autostrategy.runtime.routines import ExecutionContext
-
-_THREAD = "weights"
-
-
-def _event(ctx: ExecutionContext, op: Op, event: str) -> Any:
-    way, bucket = "forward" if op.role == "forward" else "backward", op.attrs["bucket"]
-    return ctx.state.profiler.counted(f"{way}_{event}", bucket.numel, bucket=bucket)
-
-
-def _fetcher(ctx: ExecutionContext, op: Op, staged: Future[Any] | None) -> Callable[[], Any]:
-    return staged.result if staged else ctx.bucket_state(op).fetcher()
-
-
-def _filled(ctx: ExecutionContext, op: Op, whole: Any, thread: str = "main") -> Any:
-    with _event(ctx, op, "all_gather"):
-        return ctx.bucket_state(op).gather(whole, ctx.axes.group("shard", thread))
-
-
-def _gather(ctx: ExecutionContext, op: Op, staged: Future[Any] | None = None) -> Any:
-    with _event(ctx, op, "fetch_submit"):
-        fetch = _fetcher(ctx, op, staged)
-    with _event(ctx, op, "fetch_wait"):
-        return _filled(ctx, op, fetch())
-
-
-def _prefetch(ctx: ExecutionContext, op: Op, staged: Future[Any] | None = None) -> Any:
-    with _event(ctx, op, "prefetch_submit"):
-        fetch = _fetcher(ctx, op, staged)
-        return ctx.axes.world.thread(_THREAD).submit(lambda: _filled(ctx, op, fetch(), _THREAD))
-
-
-def _wait(ctx: ExecutionContext, op: Op, started: Future[Any]) -> Any:
-    with _event(ctx, op, "fetch_wait"):
-        return started.result()
+from autostrategy.graph.mesh import SHARD
+from autostrategy.graph.primitives.buckets import GATHER_WEIGHTS, in_place
+from autostrategy.runtime.context import ExecutionContext
 
 
 def _unpack(ctx: ExecutionContext, op: Op, flat: Any) -> Any:
@@ -54,10 +20,6 @@ def _unpack(ctx: ExecutionContext, op: Op, flat: Any) -> Any:
     return tensors.window(flat, member.offset, member.end).reshape(member.shape)
 
 
-GATHER = Primitive("all_gather", _gather, sent=gather_traffic, fetches=True)
-PREFETCH = Primitive("start_all_gather", _prefetch, sent=gather_traffic, fetches=True, background=True)
-GATHER_IN_PLACE = replace(GATHER, view=True)  # a lone rank's own weights are whole already
-WAIT = Primitive("wait", _wait, view=True)
 UNPACK = Primitive("weight", _unpack, view=True)
 
 
@@ -124,21 +86,13 @@ class _Gathers:
     def _flat(self, bucket: Bucket, routine: tuple[str, int]) -> Value:
         if (bucket.number, routine) not in self._known:
             flat = Value((bucket.numel,), bucket.dtype)
-            gather = GATHER if self._graph.storage.shard_degree > 1 else GATHER_IN_PLACE
-            self.rewriter.emit(gather, [], [flat], bucket=bucket, axis="shard")
+            gather = GATHER_WEIGHTS if self._graph.storage.shard_degree > 1 else in_place(GATHER_WEIGHTS)
+            self.rewriter.emit(gather, [], [flat], bucket=bucket, axis=SHARD)
             self._known[bucket.number, routine] = flat
         return self._known[bucket.number, routine]
 
 
 def _prefetched(graph: Graph, rewriter: Rewriter) -> Graph:
     """Start each gather as soon as the one before it has arrived."""
-    following = successors(graph, (op for op in graph.ops if op.impl is GATHER))
-    started: dict[Op, Value] = {}
-    for op in rewriter:
-        if op in started:
-            rewriter.emit(WAIT, [started[op]], op.outs, bucket=op.attrs["bucket"])
-        else:
-            rewriter.keep(op)
-        if upcoming := following.get(op):
-            started[upcoming] = rewriter.emit(PREFETCH, [], [upcoming.result.like()], **upcoming.attrs).result
-    return rewriter.finish()
+    following = successors(graph, (op for op in graph.ops if op.impl is GATHER_WEIGHTS))
+    return start_early(rewriter, {op: [upcoming] for op, upcoming in following.items()})

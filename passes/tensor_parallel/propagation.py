@@ -9,8 +9,8 @@ from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import map_args
 from autostrategy.graph.mesh import TENSOR
+from autostrategy.graph.primitives import collectives
 
-from . import collectives
 from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type, operands, ports
 from .regions import Choices
 from .rules import factors_of, shardings_through
@@ -128,9 +128,8 @@ class Propagator:
         if layout is REPLICATE and self._layout(value) is REPLICATE:
             return value
         primitive, source = self._conversion(self._layout(value), layout)
-        split = next((each for each in (layout, source) if isinstance(each, Shard)), None)
         result = local_type(value, layout, self._parts)
-        collectives.convert(self._rewriter, primitive, self._as(value, source), result, split)
+        collectives.reshard(self._rewriter, primitive, self._as(value, source), result, TENSOR)
         # Each reader of a weight converts it anew, or the result would have to cross pipeline stages.
         if value in self._choices.batched:
             self._held[value, layout] = result

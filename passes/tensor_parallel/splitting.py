@@ -4,9 +4,9 @@ from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op, Shard, Value
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.annotation import ANNOTATION
+from autostrategy.graph.primitives.collectives import ALL_REDUCE, REDUCE_SCATTER
 
 from . import choosing
-from .collectives import ALL_REDUCE, REDUCE_SCATTER
 from .propagation import Propagator
 from .regions import Choices
 from .requests import asked_axes

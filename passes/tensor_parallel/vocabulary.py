@@ -12,6 +12,7 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.dtypes import ITEMSIZE, widened
 from autostrategy.graph.mesh import TENSOR
+from autostrategy.runtime.context import ExecutionContext
 
 from .factors import REPLICATE, Dim, Factor, OpSharding, solve
 
@@ -19,7 +20,7 @@ _LOWEST_LOGIT = -64.0  # below the largest, where Paddle's own kernel clips
 _BLOCK = 256
 
 
-def _locate(ctx: Any, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
+def _locate(ctx: ExecutionContext, op: Op, ids: Tensor) -> tuple[Tensor, Tensor]:
     """Each id's place in this rank's part, or 0, and whether it is there. The id `ignore` is nowhere."""
     ids, size, split = tensors.cast(ids, "int64"), op.attrs["size"], op.attrs["_split"]
     live = paddle.ones_like(ids, "bool") if op.attrs["ignore"] is None else ids != op.attrs["ignore"]
@@ -52,7 +53,7 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensors.cast(tensor, widened(tensors.dtype_name(tensor.dtype)))
 
 
-def _keep_rows(ctx: Any, op: Op, rows: Tensor, found: Tensor) -> Tensor:
+def _keep_rows(ctx: ExecutionContext, op: Op, rows: Tensor, found: Tensor) -> Tensor:
     rows = _wide(rows)
     return tensors.cast(rows * found.astype(rows.dtype).unsqueeze(-1), op.result.dtype)
 
@@ -72,7 +73,7 @@ def look_up(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return rewriter.emit(KEEP_ROWS, [rows, found], op.results).results
 
 
-def _classes(ctx: Any, op: Op, part: Tensor) -> Tensor:
+def _classes(ctx: ExecutionContext, op: Op, part: Tensor) -> Tensor:
     """This rank's logits or soft labels, without their padding."""
     ranges = op.attrs["_split"].ranges(op.attrs["size"], ctx.axes.index(TENSOR), ctx.axes.mesh.mp)
     return _wide(tensors.resized(part, op.attrs["dim"], sum(stop - start for start, stop in ranges)))
@@ -88,7 +89,9 @@ def _sum(terms: Tensor, axis: int) -> Tensor:
     return terms.sum(axis, keepdim=True)
 
 
-def _cross_entropy(ctx: Any, op: Op, logits: Tensor, labels: Tensor, found: Tensor = None) -> tuple[Tensor, ...]:
+def _cross_entropy(
+    ctx: ExecutionContext, op: Op, logits: Tensor, labels: Tensor, found: Tensor = None
+) -> tuple[Tensor, ...]:
     """The softmax, the loss, and each row's total of labels. Without `found`, the labels are soft."""
     group, axis, logits = ctx.axes.group("mp"), op.attrs["dim"], _classes(ctx, op, logits)
     top = logits.max(axis, keepdim=True)
@@ -107,7 +110,7 @@ def _cross_entropy(ctx: Any, op: Op, logits: Tensor, labels: Tensor, found: Tens
 
 
 def _logits_gradient(
-    ctx: Any, op: Op, grad: Tensor, softmax: Tensor, mass: Tensor, labels: Tensor, found: Tensor = None
+    ctx: ExecutionContext, op: Op, grad: Tensor, softmax: Tensor, mass: Tensor, labels: Tensor, found: Tensor = None
 ) -> Tensor:
     grad, softmax = _wide(grad), _wide(softmax)
     if found is None:

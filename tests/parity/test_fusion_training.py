@@ -87,7 +87,7 @@ def test_the_fused_update_honours_the_optimizer(kind, options):
         return getattr(paddle.optimizer, kind)(0.02, parameters=model.parameters(), **options)
 
     graph = assert_matches(MLP_TASK, only("fuse_optimizer"), optimizer)._session.plan.graph
-    assert {type(op.attrs["_kernels"]).__name__ for op in graph.ops if "_kernels" in op.attrs} == {"FusedArithmetic"}
+    assert {op.impl.variant for op in graph.ops if op.kind in ("gradient_norms", "lamb_trust", "update")} == {"fused"}
 
 
 def test_other_types_are_left_to_paddle():

@@ -9,19 +9,13 @@ from autostrategy.backend.capture import op_builder
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
-from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Primitive, Value
+from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Value
 from autostrategy.graph.analysis import from_batch, given_gradients, requires_grad
 from autostrategy.graph.ir import DETACH, flatten, map_args
+from autostrategy.graph.primitives.buckets import ACCUMULATE
 
 # Ops whose input and weight gradients are separate work, which a zero-bubble schedule can do at other times.
 _SPLITTING = ("matmul", "add", "conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
-
-
-def _accumulate(ctx: Any, op: Op, grad: Any) -> None:
-    ctx.state.bucket_state_of(op.attrs["into"]).accumulate(op.attrs["into"], grad)
-
-
-ACCUMULATE = Primitive("accumulate", _accumulate, effect=True)
 
 
 def _seed(scale: Any, shape: list[int], dtype: str) -> Any:

@@ -116,10 +116,6 @@ class BucketState:
         self._written.add(name)
         return self._targets[name], is_first
 
-    def accumulate(self, name: str, grad: Tensor) -> None:
-        target, is_first = self.target(name)
-        (tensors.assign if is_first else tensors.add_into)(target, grad)
-
     def _whole_grads(self) -> Tensor:
         if self._grads is None and not self.storage.shard_grads:
             self._grads = self.slot("grad").read(0, self.bucket.numel)

@@ -1,7 +1,6 @@
 """This rank's part of the weights and of the optimizer's state."""
 
 import math
-import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
@@ -75,7 +74,7 @@ class State(Source):
             self.offload_store.close()
             raise StrategyError(str(error)) from None
         self._values: dict[str, Tensor] = {}
-        self.writes = Writes(weakref.proxy(self))  # a cycle would put off freeing the state
+        self.writes = Writes(self.buckets.values(), model.weights, axes)
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
         self.dormant: dict[str, FrozenMoments] = {}
         for weight in list(model.weights.values()):

@@ -1,18 +1,19 @@
 """Checking that what the user writes to the weights between updates, they write on every rank."""
 
 from collections import defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import paddle
 
 from autostrategy.backend import tensors
+from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
+from autostrategy.graph.mesh import WORLD
+from autostrategy.runtime.mesh_groups import MeshGroups
+from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.utils.terminal import show_name
-
-if TYPE_CHECKING:
-    from autostrategy.runtime.state.training_state import State
 
 _SAMPLE = 8  # elements. Comparing whole weights would cost as much as the optimizer's step.
 _WHAT = "the comparison of the weights that were written"
@@ -29,8 +30,8 @@ def _sampled(numel: int) -> tuple[int, int]:
 class Writes:
     """Paddle does not count every write to a tensor, so one to shared memory shows only in the values."""
 
-    def __init__(self, state: "State") -> None:
-        self._state = state
+    def __init__(self, buckets: Collection[BucketState], weights: Mapping[str, Weight], axes: MeshGroups) -> None:
+        self._buckets, self._weights, self._axes = buckets, weights, axes
         self._windows: list[list[Tensor]] | None = None  # on the samples of the shared weights, by type
         self._places: dict[str, slice] = {}
         self._known = np.empty(0)  # those samples, joined, as they were last seen
@@ -41,11 +42,10 @@ class Writes:
         self._windows, self._places = None, {}
 
     def _open_windows(self) -> list[list[Tensor]]:
-        state = self._state
         by_type: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for bucket_state in state.buckets.values() if state.axes.world.size > 1 else ():
+        for bucket_state in self._buckets if self._axes.world.size > 1 else ():
             for name, member in bucket_state.members.items():
-                if state.model.weights[name].is_shared:
+                if self._weights[name].is_shared:
                     start, stop = _sampled(member.end - member.offset)
                     slot = bucket_state.slot(bucket_state.exact)
                     by_type[slot.dtype][name] = slot.read(member.offset + start, member.offset + stop)
@@ -71,7 +71,7 @@ class Writes:
                 self._written[name] = self._known[place].tolist()
 
     def add(self, name: str, whole: Tensor) -> None:
-        if self._state.axes.world.size > 1:
+        if self._axes.world.size > 1:
             flat = whole.reshape([-1])
             self._written[name] = tensors.to_numpy(tensors.window(flat, *_sampled(flat.shape[0]))).tolist()
 
@@ -85,11 +85,11 @@ class Writes:
             return self._written[name]
         if name in self._places:
             return self._known[self._places[name]].tolist()
-        return [] if self._state.bucket_state_of(name) else None
+        return [] if any(name in each.members for each in self._buckets) else None
 
     def compare(self) -> None:
         """Every rank must call it. All raise, and do so again until the writes agree."""
-        group = self._state.axes.group("world")
+        group = self._axes.group(WORLD)
         names = sorted({name for written in group.exchange(list(self._written), _WHAT) for name in written})
         ranks = group.exchange([self._report(name) for name in names], _WHAT) if names else []
         for name, reports in zip(names, zip(*ranks)):

@@ -7,10 +7,10 @@ from paddle import nn
 from parity import Task, assert_same_weights, features, sgd
 
 from autostrategy import auto
-from autostrategy.compiler.pass_manager import PHASES
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
-from autostrategy.graph.check import GraphError, check
+from autostrategy.graph import Mesh
+from autostrategy.graph.check import PHASES, Checked, GraphError, check
 
 
 def blocks():
@@ -94,6 +94,7 @@ def test_mp_ranks_draw_alike_for_a_whole_tensor_and_apart_for_a_split_one(phase,
 
 def test_the_checker_refuses_a_random_op_without_a_seed():
     graph = compiled([])
-    check(graph, "any")
+    check(Checked(graph, "any", Mesh()), "fuse")
     with pytest.raises(GraphError, match=r"'forgetful' .*\(dropout in 0.2\) is random but has no seed"):
-        check(graph.replace(ops=tuple(op.replace(seed=None) for op in graph.ops)), "forgetful")
+        unseeded = graph.replace(ops=tuple(op.replace(seed=None) for op in graph.ops))
+        check(Checked(unseeded, "forgetful", Mesh()), "fuse")

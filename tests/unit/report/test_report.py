@@ -9,6 +9,7 @@ import re
 import shutil
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
+import extra_axis
 import pytest
 
 from autostrategy.cli import main
@@ -183,6 +184,18 @@ def test_blocks_fold_if_only_their_numbering_differs():
     assert repeats(lines) == [Repeat(start=4, period=3, times=4)]
     assert repeats([*lines, *block(13, width=16)]) == repeats([*lines, *block(13, sign="-")]) == repeats(lines)
     assert repeats([f"+scale(v1, 0.{digit})" for digit in range(10)]) == []
+
+
+def test_a_new_axis_is_shown_like_the_others(browser, tmp_path):
+    script, path = tmp_path / "train.py", tmp_path / "a.html"
+    script.write_text(SCRIPT)
+    with extra_axis.installed():
+        sizes = ("--set", "mesh.xp=2", "--set", "mesh.mp=2", "--world-size", 8)
+        dry_run("dp", *sizes, "--html", path, "--script", script, "--", "stack", 1, 4)
+    with opened(browser, path) as page:
+        page.click(".cell[value='6']")
+        assert page.inner_text("#place") == "dp 1 · pp 0 · xp 1 · mp 0"
+        assert "xp" in page.inner_text("#axes").split()
 
 
 def test_choosing_a_rank_shows_its_figures(browser, uneven):

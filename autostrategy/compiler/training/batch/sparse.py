@@ -4,18 +4,10 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
-from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
+from autostrategy.graph import Graph, Mesh, Value
 from autostrategy.graph.analysis import requires_grad
-
-
-def _record(ctx: Any, op: Op, ids: Tensor) -> None:
-    if ctx.micro_batch.real:
-        ctx.update.sparse.record(op.attrs["table"], ids)
-
-
-RECORD_ROWS = Primitive("record_rows", _record, effect=True)
+from autostrategy.graph.primitives.optimizer import RECORD_ROWS
 
 
 def _look_up(ids: Any, table: Any, padding: int) -> Any:

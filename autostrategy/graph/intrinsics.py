@@ -1,0 +1,31 @@
+"""The work that the runtime does for the primitives of `graph.primitives`. `runtime.primitives` has the code."""
+
+from enum import Enum, auto
+
+
+class Intrinsic(Enum):
+    STORE = auto()
+    START = auto()
+    WAIT = auto()
+
+    ALL_REDUCE = auto()
+    ALL_GATHER = auto()
+    REDUCE_SCATTER = auto()
+    TAKE_SLICE = auto()
+    ON_FIRST_RANK = auto()
+
+    ACCUMULATE = auto()
+    ALL_REDUCE_GRADS = auto()
+    REDUCE_SCATTER_GRADS = auto()
+    GATHER_WEIGHTS = auto()
+    SHARE_WEIGHTS = auto()
+    BRING_WEIGHTS = auto()
+    AVERAGE_BUFFERS = auto()
+
+    RECORD_ROWS = auto()
+    GATHER_ROWS = auto()
+    GRADIENT_HOOKS = auto()
+    GRADIENT_NORMS = auto()
+    LAMB_TRUST = auto()
+    UPDATE = auto()
+    OPTIMIZER_STEP = auto()

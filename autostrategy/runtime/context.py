@@ -1,0 +1,85 @@
+"""What a primitive is told of the work that it is part of."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import numpy as np
+
+from autostrategy.backend import tensors
+from autostrategy.backend.tensors import Tensor
+from autostrategy.comm import Group
+from autostrategy.compiler.micro_batches import MicroBatch
+from autostrategy.graph import Feed, Op, Value
+from autostrategy.runtime.mesh_groups import MeshGroups
+from autostrategy.runtime.optim.update import Update
+from autostrategy.runtime.state.buckets import BucketState
+from autostrategy.runtime.state.training_state import State
+
+T = TypeVar("T")
+
+
+@dataclass
+class ExecutionContext:
+    state: State
+    update: Update | None  # None outside training
+    micro_batch: MicroBatch
+    micro: int = 0
+    is_last: bool = True  # micro-batch of the update
+    share: float = 1.0  # of the samples that are averaged with this micro-batch
+    rank_share: float = 1.0  # this dp rank's, of all samples
+    arrays: Sequence[np.ndarray] = ()
+    totals: Sequence[np.ndarray] = field(default_factory=list)
+    thread: str = "main"
+
+    @property
+    def axes(self) -> MeshGroups:
+        return self.state.axes
+
+    @property
+    def training(self) -> Update:
+        """For the ops that only a training graph has."""
+        assert self.update is not None
+        return self.update
+
+    def group(self, axis: str) -> Group:
+        return self.axes.group(axis, self.thread)
+
+    def start(self, thread: str, work: "Callable[[ExecutionContext], T]") -> Future[T]:
+        """Do `work` in the background, after all that was started on that thread before."""
+        there = replace(self, thread=thread)
+        return self.axes.world.thread(thread).submit(lambda: work(there))
+
+    def bucket_state(self, op: Op) -> BucketState:
+        """This rank's buffers of the op's bucket."""
+        return self.state.buckets[op.attrs["bucket"].number]
+
+    def gradient(self, op: Op) -> tuple[Tensor, bool]:
+        """The gradient to which the op adds, and whether it is the first to: that one overwrites."""
+        name = op.attrs["into"]
+        return self.state.buckets[self.state.bucket_of[name].number].target(name)
+
+    def fed(self, feed: Feed, like: Value) -> Tensor:
+        if feed.kind == "batch":
+            return tensors.from_numpy(self.arrays[feed.number])
+        if feed.kind == "total":
+            return tensors.cast(tensors.from_numpy(self.totals[feed.number]), like.dtype)
+        return tensors.full(like.shape, self._number(feed), like.dtype)
+
+    def _number(self, feed: Feed) -> float:
+        counters = self.state.counters
+        if feed.kind == "share":
+            return self.share
+        if feed.kind == "loss_scale":
+            return self.update.loss_scale if self.update and self.micro_batch.real else 0.0
+        if feed.kind == "update":
+            return counters.updates
+        if feed.kind == "rank":
+            return self.axes.index(*feed.axes)
+        part = [self.axes.index(axis) for axis in feed.axes] or [0]
+        words = (counters.seed, counters.updates, self.axes.data_rank, self.micro, *part, feed.number)
+        # A run without updates, such as predict, has only its data to tell one batch from the next.
+        batch = 0 if self.update else zlib.crc32(np.ascontiguousarray(self.arrays[0]).data)
+        return int(np.random.SeedSequence((*words, batch)).generate_state(1)[0]) % (2**31 - 1) + 1  # 0: unseeded

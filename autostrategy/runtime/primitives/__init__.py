@@ -1,0 +1,44 @@
+"""The code of each `Intrinsic`."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from autostrategy.backend.tensors import Tensor
+from autostrategy.graph import Op, Primitive
+from autostrategy.graph.intrinsics import Intrinsic
+from autostrategy.runtime.context import ExecutionContext
+from autostrategy.runtime.primitives import buckets, collectives, optimizer
+
+
+def implementation(primitive: Primitive) -> Callable[..., Any]:
+    return _INTRINSICS[primitive.run] if isinstance(primitive.run, Intrinsic) else primitive.run
+
+
+def _start(ctx: ExecutionContext, op: Op, *args: Tensor) -> Future[Tensor]:
+    primitive = op.impl.starts
+    if primitive.fetches:
+        return buckets.prefetch(ctx, op, *args)
+    return ctx.start(primitive.thread, lambda there: implementation(primitive)(there, op, *args))
+
+
+def _wait(ctx: ExecutionContext, op: Op, pending: Future[Tensor]) -> Tensor:
+    if op.bucket is None:
+        return pending.result()
+    with buckets.counted(ctx, op, "fetch_wait"):
+        return pending.result()
+
+
+def _store(ctx: ExecutionContext, op: Op, buffer: Tensor, value: Tensor) -> None:
+    if ctx.micro_batch.real:
+        buffer.copy_(value.reshape(buffer.shape), True)
+
+
+_INTRINSICS: dict[Intrinsic, Callable[..., Any]] = {
+    Intrinsic.START: _start,
+    Intrinsic.WAIT: _wait,
+    Intrinsic.STORE: _store,
+    **buckets.INTRINSICS,
+    **collectives.INTRINSICS,
+    **optimizer.INTRINSICS,
+}

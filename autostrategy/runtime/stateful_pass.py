@@ -1,0 +1,28 @@
+"""A pass that keeps state of its own up to date while training runs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.compiler.pass_manager import Context, Pass
+from autostrategy.runtime.state.sources import Source
+from autostrategy.runtime.state.training_state import State
+
+
+class StatefulPass(Pass):
+    """Every rank calls these methods, so they may communicate."""
+
+    def before_batch(self, state: State, context: Context) -> None:
+        """In every mode, once the batch's graphs are compiled."""
+
+    def after_update(self, state: State, context: Context, skipped: bool) -> None:
+        """The counters include the update already."""
+
+    def shown(self, name: str, array: np.ndarray, source: Source) -> np.ndarray:
+        """A whole weight as state_dict() gives it. No graph may have been compiled yet."""
+        return array
+
+
+def stateful_passes(compiler: Compiler) -> Iterator[StatefulPass]:
+    return (item for item in compiler.manager.passes if isinstance(item, StatefulPass))
