@@ -6,7 +6,9 @@ from typing import Any
 
 from autostrategy.backend import inference, modes
 from autostrategy.backend.capture.programs import ProgramModel
-from autostrategy.engine import checkpoints, export
+from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.save import save
+from autostrategy.engine import export
 from autostrategy.engine.session import Session
 from autostrategy.errors import CheckpointError
 from autostrategy.graph import Graph
@@ -33,14 +35,14 @@ class Saving:
         With `training=False`, write the inference model `path`.json and `path`.pdiparams instead.
         """
         if training:
-            checkpoints.save(self._session, as_path(path), self._position())
+            save(self._session, as_path(path), self._position())
         else:
             prefix = as_path(path)
             export.export(self._session, *self._inference_graph(), prefix)
 
     def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> None:
         """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it."""
-        checkpoints.load(self._session, checkpoints.opened(self._session, as_path(path)), strict, load_optimizer)
+        load(self._session, opened(self._session, as_path(path)), strict, load_optimizer)
 
     def _position(self) -> dict[str, Any]:
         """What the manifest says of the place in the data."""

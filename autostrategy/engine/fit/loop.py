@@ -13,7 +13,8 @@ from autostrategy.backend.callbacks import Callbacks, Host
 from autostrategy.backend.state import snapshots
 from autostrategy.checkpoint import lock, rotation
 from autostrategy.checkpoint.collective_io import on_first
-from autostrategy.engine import checkpoints
+from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.save import save
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.fit import evaluation
@@ -62,11 +63,11 @@ class Fit:
         calls, newest = len(self.at.earlier), path or self._newest()[1]
         if newest is None:
             return True
-        checkpoint = checkpoints.opened(self.session, newest)
+        checkpoint = opened(self.session, newest)
         saved = ResumeState.of(checkpoint.manifest.get("fit") or {})
         if path is None and len(saved.earlier) < calls:
             return True  # an earlier call left it
-        checkpoints.load(self.session, checkpoint)
+        load(self.session, checkpoint)
         if path is None and len(saved.earlier) > calls:
             self.session.note(f"{checkpoint.folder} is from a later call of fit, so call {calls + 1} is skipped")
             self.at.history = saved.earlier[calls]
@@ -204,5 +205,5 @@ class Fit:
         folder, keep = self.saves.folder, self.saves.keep
         if folder is not None:
             self._serial = (self._serial or self._newest()[0]) + 1  # the folder is ours, so it is read only once
-            checkpoints.save(self.session, folder / name, {"serial": self._serial, **self.position()})
+            save(self.session, folder / name, {"serial": self._serial, **self.position()})
             on_first(self._group, f"pruning {folder}", lambda: rotation.prune(folder, keep))

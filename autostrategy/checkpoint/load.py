@@ -1,103 +1,25 @@
-"""Saving a session's state, and going on from a saved one. Every rank makes the same calls."""
+"""Going on from a saved training state. Every rank makes the same calls."""
 
-import secrets
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import asdict, fields
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from autostrategy import __version__
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.state import residence, snapshots
+from autostrategy.backend.state import snapshots
 from autostrategy.backend.state.optimizers import Optimizer
-from autostrategy.checkpoint import manifest, rotation, shards
-from autostrategy.checkpoint.collective_io import on_all, on_first
-from autostrategy.checkpoint.entries import OPAQUE, entries_of
-from autostrategy.checkpoint.lock import locked
+from autostrategy.checkpoint import rotation
+from autostrategy.checkpoint.collective_io import on_all
+from autostrategy.checkpoint.entries import OPAQUE
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.checkpoint.restored import Restored, fits
+from autostrategy.checkpoint.stateful import Stateful
 from autostrategy.compiler.pass_manager import known_passes
-from autostrategy.engine.session import Session
 from autostrategy.errors import CheckpointError
 from autostrategy.runtime.state.sources import Counters, ModelSource, Source
-from autostrategy.runtime.state.training_state import State
 
 
-def save(session: Session, folder: Path, more: Mapping[str, Any]) -> None:
-    """`more` goes into the manifest."""
-    group, what = session.axes.group("world"), f"saving {folder}"
-
-    def begin() -> str:
-        folder.mkdir(parents=True, exist_ok=True)
-        manifest.drop_unfinished(folder)
-        return secrets.token_hex(4)
-
-    def write() -> dict[str, Any]:
-        entries = entries_of(source, session.model, session.optimizer, group.rank)
-        name = manifest.shard_name(token, group.rank)
-        folder.mkdir(parents=True, exist_ok=True)  # where it is not shared, the commit says so
-        if not entries:
-            return {}
-        with _undoing_draws(session, source):
-            return {name: shards.write(folder / name, entries, (more.get("serial", 0), source.counters.updates))}
-
-    with modes.eager(), locked(group, folder):
-        session.catch_up()
-        source = session.source
-        token = on_first(group, what, begin)
-        try:
-            written = {name: line for lines in on_all(group, what, write) for name, line in lines.items()}
-            on_first(group, what, lambda: manifest.commit(folder, {**_described(session), **more, "shards": written}))
-        except CheckpointError:
-            on_first(group, what, lambda: manifest.drop_unfinished(folder))
-            raise
-        is_lazy = not all(residence.is_resident(w) for w in session.model.weights.values() if w.is_parameter)
-        if not isinstance(source, State) and any(group.exchange(is_lazy, "the choice of a source")):
-            load(session, opened(session, folder))  # the only place that has the values which were drawn
-
-
-@contextmanager
-def _undoing_draws(session: Session, source: Source) -> Iterator[None]:
-    """Lazy weights draw from the global generators, on this rank alone.
-
-    Without any, the generators are left alone, since a data loader's thread may be drawing too.
-    """
-    draws = any(
-        isinstance(source.origin(name) if isinstance(source, Restored) else source, ModelSource)
-        for name, weight in session.model.weights.items()
-        if weight.is_parameter and not residence.is_resident(weight)
-    )
-    generators = snapshots.generators() if draws else None
-    try:
-        yield
-    finally:
-        if generators is not None:
-            snapshots.set_generators(generators)
-
-
-def _described(session: Session) -> dict[str, Any]:
-    optimizer = session.optimizer
-    return {
-        "written_by": {"version": __version__, "mesh": session.axes.mesh.to_dict()},
-        "keys": session.model.keys,
-        "counters": asdict(session.source.counters),
-        "optimizer": optimizer
-        and {
-            "class": optimizer.name,
-            "opaque": optimizer.is_opaque,
-            "rate": optimizer.learning_rate(),
-            "first_rate": optimizer.first_rate,
-            "schedule": _schedule_state(optimizer),
-        },
-    }
-
-
-def _schedule_state(optimizer: Optimizer) -> dict[str, Any] | None:
-    return None if optimizer.schedule is None else snapshots.schedule_state(optimizer.schedule)
-
-
-def opened(session: Session, path: Path) -> Checkpoint:
+def opened(session: Stateful, path: Path) -> Checkpoint:
     """The checkpoint at `path`, once the ranks have checked all of it between them."""
     group, what = session.axes.group("world"), f"reading {path}"
     found: list[Checkpoint] = []
@@ -112,7 +34,7 @@ def opened(session: Session, path: Path) -> Checkpoint:
     return found[0]
 
 
-def load(session: Session, checkpoint: Checkpoint, strict: bool = True, load_optimizer: bool = True) -> None:
+def load(session: Stateful, checkpoint: Checkpoint, strict: bool = True, load_optimizer: bool = True) -> None:
     model, optimizer, saved = session.model, session.optimizer, checkpoint.manifest["optimizer"]
     problems = _mismatches(session, checkpoint)
     if problems and strict:
@@ -149,7 +71,7 @@ def load(session: Session, checkpoint: Checkpoint, strict: bool = True, load_opt
         session.restore(source)
 
 
-def _records(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
+def _records(session: Stateful, checkpoint: Checkpoint) -> dict[str, Any]:
     """What the passes kept. That of a feature which is now off would go stale, and mislead a later export."""
     saved = checkpoint.manifest["counters"]["metadata"]
 
@@ -170,7 +92,7 @@ def _listed(problems: list[str]) -> str:
     return "; ".join(problems[:3]) + (f"; and {len(problems) - 3} more" if len(problems) > 3 else "")
 
 
-def _mismatches(session: Session, checkpoint: Checkpoint) -> list[str]:
+def _mismatches(session: Stateful, checkpoint: Checkpoint) -> list[str]:
     """Tensors outside state_dict() may come and go with the strategy, so only its keys must agree."""
     model, saved = session.compiler.model, checkpoint.manifest["keys"]
     problems = [f"the model has no {key}" for key in saved if key not in model.keys and key not in model.dropped]
@@ -192,7 +114,7 @@ def _counters(checkpoint: Checkpoint) -> Counters:
     return counters
 
 
-def _rest(session: Session, loaded: set[str]) -> Source:
+def _rest(session: Stateful, loaded: set[str]) -> Source:
     """Where the other weights come from. The old state is let go unless it alone has some, to save its memory."""
     if session.placed is not None and loaded.issuperset(session.placed.bucket_of):
         return ModelSource(session.model, None, session.axes.world, 0)
@@ -200,11 +122,15 @@ def _rest(session: Session, loaded: set[str]) -> Source:
     return session.source
 
 
-def _restore_rate(session: Session, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
-    was, now = snapshots.schedule_kind(saved["schedule"]), snapshots.schedule_kind(_schedule_state(optimizer))
+def _restore_rate(session: Stateful, optimizer: Optimizer, saved: Mapping[str, Any]) -> None:
+    was, now = snapshots.schedule_kind(saved["schedule"]), snapshots.schedule_kind(schedule_state(optimizer))
     if was != now:
         session.note(f"the checkpoint was trained with {was}, so {now} is left as it is")
     elif optimizer.schedule is not None:
         snapshots.set_schedule_state(optimizer.schedule, saved["schedule"])
     elif saved["rate"] != saved["first_rate"] or saved["first_rate"] == optimizer.first_rate:
         optimizer.set_rate(saved["rate"])  # otherwise the user has edited a rate that was never changed in training
+
+
+def schedule_state(optimizer: Optimizer) -> dict[str, Any] | None:
+    return None if optimizer.schedule is None else snapshots.schedule_state(optimizer.schedule)
