@@ -8,7 +8,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.comm import launched
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
-from autostrategy.engine.offloading import Offloading
+from autostrategy.engine.offload import Offloading
 from autostrategy.engine.saving import Saving
 from autostrategy.engine.session import Session
 from autostrategy.strategy import Strategy

@@ -20,7 +20,7 @@ from autostrategy.engine.fit.evaluation import History, Logs
 from autostrategy.engine.fit.loop import Fit, Saves
 from autostrategy.engine.fit.progress import Progress
 from autostrategy.engine.fit.resume_state import ResumeState
-from autostrategy.engine.programs import Programs
+from autostrategy.engine.paddle_compat.programs import Programs
 from autostrategy.engine.saving import as_path
 from autostrategy.engine.session import Session
 from autostrategy.engine.static import parallelize

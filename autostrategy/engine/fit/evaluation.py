@@ -9,8 +9,8 @@ import numpy as np
 from autostrategy.backend.callbacks import Callbacks
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
-from autostrategy.engine.fit.metrics import Metrics
 from autostrategy.engine.fit.progress import Progress
+from autostrategy.engine.metrics import Metrics
 
 Logs = dict[str, Any]
 

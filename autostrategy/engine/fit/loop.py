@@ -19,9 +19,9 @@ from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.fit import evaluation
 from autostrategy.engine.fit.evaluation import History, Logs
-from autostrategy.engine.fit.metrics import Metrics
 from autostrategy.engine.fit.progress import Progress
 from autostrategy.engine.fit.resume_state import ResumeState, history_of, storable
+from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
 

@@ -10,10 +10,10 @@ from autostrategy.backend.capture.model import Spec
 from autostrategy.backend.lower import executor
 from autostrategy.comm import launched
 from autostrategy.engine.batch import Batch, placeholder
-from autostrategy.engine.cost import Cost
 from autostrategy.engine.dry_run import DryRun
-from autostrategy.engine.manual import Manual
-from autostrategy.engine.running import MODES
+from autostrategy.engine.paddle_compat.cost import Cost
+from autostrategy.engine.paddle_compat.manual_loop import Manual
+from autostrategy.engine.runner import MODES
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 

@@ -9,11 +9,11 @@ from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.model import Spec
 from autostrategy.engine.batch import Batch, as_array, placeholder
 from autostrategy.engine.data.batches import Batches
-from autostrategy.engine.data.loader import Feed, Loader
 from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.data.source import source_of
 from autostrategy.engine.fit.evaluation import Logs
-from autostrategy.engine.running import Running, default_names
+from autostrategy.engine.paddle_compat.loader import Feed, Loader
+from autostrategy.engine.runner import Running, default_names
 from autostrategy.engine.session import Session
 from autostrategy.engine.static import Trainer
 from autostrategy.errors import ModelError

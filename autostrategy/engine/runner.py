@@ -10,7 +10,7 @@ from autostrategy.backend.capture.model import Spec
 from autostrategy.engine.base import EngineBase
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.fit.evaluation import Logs
-from autostrategy.engine.fit.metrics import Metrics
+from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
 

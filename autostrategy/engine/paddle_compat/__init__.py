@@ -1,0 +1,1 @@
+"""What `Engine` offers only because Paddle's own Engine does."""
