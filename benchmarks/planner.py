@@ -26,6 +26,7 @@ from autostrategy.calibrate.ops import Probing
 from autostrategy.comm import world
 from autostrategy.cost.preview import Preview
 from autostrategy.cost.timing import Timing
+from autostrategy.engine.autotune.choose import settle
 from autostrategy.launch.local import launch
 from autostrategy.models import recipe
 from autostrategy.planner.machine import local_cost_model
@@ -144,7 +145,7 @@ class Bench:
 
     def pick(self, limit):
         engine = self.engine({"auto_mode": "full"} | ({"planner.memory": limit} if limit else {}))
-        engine._session.settle(self.as_batch())
+        settle(engine._session, self.as_batch())
         return engine.strategy.changed()
 
     def iter_tiles(self):

@@ -1,7 +1,7 @@
 """Fitting Paddle's callbacks, which were written for `paddle.Model`, to an engine."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import paddle
 from paddle.distributed.auto_parallel.static.callbacks import ModelCheckpointAuto
@@ -17,15 +17,13 @@ _PROGRESS = {
 }
 
 
-class Host:
-    """What the callbacks expect of their `model`."""
+class Host(Protocol):
+    """What Paddle's callbacks expect of their `model`."""
 
-    optimizer: Any
-    stop_training = False
+    stop_training: bool
 
     @property
-    def _optimizer(self) -> Any:
-        return self.optimizer
+    def _optimizer(self) -> Any: ...
 
 
 def _as_in_paddles_engine(callback: Any) -> Any:

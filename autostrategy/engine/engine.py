@@ -1,33 +1,45 @@
 """The entrance for a `paddle.nn.Layer`."""
 
 import os
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import paddle
 
-from autostrategy.backend.callbacks import Callbacks, Host
 from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.state.optimizers import parameters_of
+from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.paths import as_path
+from autostrategy.checkpoint.save import save
+from autostrategy.comm import launched
 from autostrategy.compiler.pass_manager import Pass
+from autostrategy.engine import offload, script
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data.batches import Batches, check_counts
+from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import SharedBatches
+from autostrategy.engine.dry_run import DryRun
+from autostrategy.engine.export import export
 from autostrategy.engine.fit import evaluation
-from autostrategy.engine.fit.evaluation import History, Logs
-from autostrategy.engine.fit.loop import Fit, Saves
-from autostrategy.engine.fit.progress import Progress
-from autostrategy.engine.fit.resume_state import ResumeState
+from autostrategy.engine.fit.evaluation import History, callbacks_for
+from autostrategy.engine.fit.loop import Fit, FitOptions
+from autostrategy.engine.metrics import Metrics
+from autostrategy.engine.paddle_compat.cost import Cost, predicted_cost
+from autostrategy.engine.paddle_compat.loader import Loader
+from autostrategy.engine.paddle_compat.manual_loop import ManualLoop
 from autostrategy.engine.paddle_compat.programs import Programs
-from autostrategy.engine.saving import as_path
+from autostrategy.engine.runner import Logs, Runner
 from autostrategy.engine.session import Session
-from autostrategy.engine.static import parallelize
+from autostrategy.engine.signature import checked_mode
+from autostrategy.engine.static import program_session
 from autostrategy.errors import ModelError
+from autostrategy.runtime.profiler.events import Profiler
+from autostrategy.strategy import Strategy
 
 
-class Engine(Programs, Host):
+class Engine:
     """Trains, evaluates and runs a one-device model under a strategy. Every rank makes the same calls."""
 
     def __init__(
@@ -41,32 +53,21 @@ class Engine(Programs, Host):
         *,
         passes: Sequence[Pass] = (),
     ) -> None:
-        if model is None and isinstance(loss, paddle.pir.Value):
-            self._trainer = parallelize(loss, optimizer, strategy, passes=passes)
-            super().__init__(self._trainer._session, metrics)
-            if metrics:
-                self._session.note("metrics have no effect without a model; fetch the outputs with run's fetch_list")
-        else:
-            for name, given in (("model", model), ("loss", loss)):
-                if not callable(given) and (given is not None or name == "model"):
-                    raise ModelError(f"the {name} is a {type(given).__name__}; pass a paddle.nn.Layer or a function")
-            session = Session(LayerModel(model, loss, parameters_of(optimizer)), optimizer, strategy, passes)
-            super().__init__(session, metrics)
+        self._session = _session_for(model, loss, optimizer, metrics, strategy, passes)
+        self._runner = Runner(self._session, Metrics(metrics))
+        self._manual_loop, self._programs = ManualLoop(self._runner), Programs(self._runner)
         if isinstance(cluster, str | os.PathLike):
             self._session.strategy.planner.cluster = os.fspath(cluster)
         elif cluster is not None:
             self._session.note("a Cluster object has no effect; pass the path of a cluster file, or a100 or h100")
-        self.optimizer, self.history, self._loss, self._serial = optimizer, History(), loss, {}
+        self.optimizer, self.history, self.stop_training = optimizer, History(), False
         self._fit: Fit | None = None  # the running or the last one
         self._fitted: dict[Path, list[list[Logs]]] = {}  # the histories of the finished ones, by save_dir
 
     def step(self, inputs: Any, labels: Any = None) -> float:
         """One update from one global batch. Returns the global loss."""
         self._need_model()
-        batch = Batch.of(inputs, labels)
-        results = self._session.run("train", batch)
-        self._saw("train", batch)
-        return float(results["loss"].item())
+        return self._runner.step(Batch.of(inputs, labels))
 
     def dry_run(
         self,
@@ -80,7 +81,8 @@ class Engine(Programs, Host):
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        return self._dry_run(Batch.of(inputs, labels), world_size, rank, device, diff=diff, pir=pir)
+        size = launched()[1] if world_size is None else world_size
+        return DryRun(self._session, Batch.of(inputs, labels), size, rank, device).text(diff, pir)
 
     def fit(
         self,
@@ -110,48 +112,32 @@ class Engine(Programs, Host):
         With `save_dir` it saves every `save_freq` epochs and every `save_steps` updates, keeps the newest `keep` of
         those, and goes on from the newest when started again. `resume` is False to start afresh, or a checkpoint.
         """
-        session = self._session
-        if session.optimizer is None:
+        if self._session.optimizer is None:
             raise ModelError("fit needs an optimizer; pass one to auto.Engine")
-        check_counts(epochs=epochs or 1, save_freq=save_freq, valid_freq=valid_freq, keep=keep, save_steps=save_steps)
-        if save_dir is None and (keep or save_steps):
-            raise ModelError("keep and save_steps need a folder to save in; pass save_dir")
+        options = FitOptions(
+            batch_size=batch_size,
+            epochs=epochs,
+            log_freq=log_freq,
+            verbose=verbose,
+            valid_freq=valid_freq,
+            save_dir=save_dir,
+            save_freq=save_freq,
+            save_steps=save_steps,
+            keep=keep,
+            resume=resume,
+        )
         if tuple(nvprof_range) != (-1, -1):
-            session.note("nvprof_range has no effect; set profiler.trace_path in the strategy")
+            self._session.note("nvprof_range has no effect; set profiler.trace_path in the strategy")
         batches = self._batches(train_data, train_sample_split, batch_size, collate_fn, steps_per_epoch)
         valid = None
         if valid_data is not None:
             valid = self._batches(valid_data, valid_sample_split, batch_size, collate_fn, valid_steps)
-        notify = self._callbacks(callbacks, batches, batch_size, verbose, epochs=epochs, save_dir=save_dir)
-
-        def validate(epoch: int) -> Logs:
-            is_due = (epoch + 1) % valid_freq == 0
-            return self._evaluate(valid, notify, log_freq, verbose) if valid is not None and is_due else {}
-
-        # A command that runs the script to get at its model leaves the script's checkpoints alone.
-        folder = None if save_dir is None or Session.watcher else as_path(save_dir, "save_dir")
-        earlier = self._fitted.setdefault(folder.resolve(), []) if folder else []
-        saves, start = (
-            Saves(folder, save_freq, save_steps, keep),
-            ResumeState(batch_size=batch_size, earlier=[*earlier]),
+        notify = callbacks_for(
+            self, callbacks, self._runner, batches, batch_size, verbose, epochs=epochs, save_dir=save_dir
         )
-        if isinstance(self._session.model, LayerModel):
-            self._session.model.start_training()
-        run = partial(self._run, "train")
-        fit = self._fit = Fit(session, self, run, validate, batches, valid, self._metrics, notify, saves, start)
-        with fit.locked():
-            has_work = True
-            if resume and not Session.watcher:
-                has_work = fit.resume(None if resume is True else as_path(resume, "resume"))
-            self.history, self.stop_training = fit.history, False
-            if has_work:
-                fit.train(epochs, log_freq, 0 if notify.show_progress else verbose)
-        earlier.append(fit.at.history)
-        self._mode = "train"
+        self._fit = Fit(self._runner, self, batches, valid, notify, options, self._fitted)
+        self._fit.run()
         return self.history
-
-    def _position(self) -> dict[str, Any]:
-        return self._fit.position() if self._fit else {}
 
     def evaluate(
         self,
@@ -166,11 +152,8 @@ class Engine(Programs, Host):
     ) -> Logs:
         """The loss and the metrics over the data, with the model in eval mode."""
         batches = self._batches(valid_data, valid_sample_split, batch_size, collate_fn, steps)
-        return self._evaluate(batches, self._callbacks(callbacks, batches, batch_size, verbose), log_freq, verbose)
-
-    def _evaluate(self, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
-        progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
-        return evaluation.evaluate(partial(self._run, "eval"), batches, self._metrics, notify, progress)
+        notify = callbacks_for(self, callbacks, self._runner, batches, batch_size, verbose)
+        return evaluation.evaluate(self._runner, batches, notify, log_freq, verbose)
 
     def predict(
         self,
@@ -184,23 +167,208 @@ class Engine(Programs, Host):
     ) -> list[Any]:
         """For each batch, a list of the model's outputs."""
         batches = self._batches(test_data, test_sample_split, batch_size, collate_fn, steps)
-        notify = self._callbacks(callbacks, batches, batch_size, verbose)
-        progress = Progress("predict", batches.steps, 0, 10, 0 if notify.show_progress else verbose)
-        return evaluation.predict(partial(self._run, "predict"), batches, notify, progress)
+        notify = callbacks_for(self, callbacks, self._runner, batches, batch_size, verbose)
+        return evaluation.predict(self._runner, batches, notify, verbose)
 
-    def _callbacks(
-        self, callbacks: Any, batches: Batches, batch_size: int | None, verbose: int, **params: Any
-    ) -> Callbacks:
-        names = ["loss", *self._metrics.names]
-        return Callbacks(
-            callbacks,
-            self,
-            batch_size=batch_size,
-            steps=batches.steps,
-            verbose=verbose,
-            metrics=names,
-            **params,
+    @property
+    def strategy(self) -> Strategy:
+        """A copy of the strategy. To train under another, make a new engine."""
+        return Strategy(self._session.strategy)
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The last update's global gradient norm, where clipping computed one."""
+        return self._session.grad_norm
+
+    @property
+    def updates(self) -> int:
+        """The updates so far, those before a loaded checkpoint too. Every rank must ask."""
+        return self._session.updates
+
+    @property
+    def profiler(self) -> Profiler:
+        """This rank's `events`, with `log_events()` and `reset_events()`."""
+        return self._session.profiler
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of the whole weights. Every rank must call it."""
+        return self._session.state_dict()
+
+    def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
+        """Write a checkpoint into the folder `path`. Every rank must call it.
+
+        With `training=False`, write the inference model `path`.json and `path`.pdiparams instead.
+        """
+        if training:
+            save(self._session, as_path(path), self._fit.position() if self._fit else {})
+        else:
+            export(self._session, as_path(path), self._runner.signature)
+
+    def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> None:
+        """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it."""
+        load(self._session, opened(self._session, as_path(path)), strict, load_optimizer)
+
+    def offload_states(
+        self,
+        include: str | Iterable[str] | None = None,
+        device: str | None = None,
+        pin_memory: bool = False,
+        nvme_path: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """Free the device's memory of the kinds of state in `include`, or of all, until they are needed again.
+
+        `device` is "cpu" or "nvme". Without it they go to host memory, or to a file where that would free nothing
+        or `nvme_path` is given.
+        """
+        offload.offload_states(self._session, include, device, pin_memory, nvme_path)
+
+    def reload_states(self) -> None:
+        """Bring back all that `offload_states` moved. Without this call, a batch brings back what it needs."""
+        offload.reload_states(self._session)
+
+    # The rest mirrors Paddle's own Engine, and its work is done in paddle_compat.
+
+    def to_mode(self, mode: str) -> None:
+        """Choose the mode of `prepare`, `run` and `main_program`."""
+        self._runner.signature.mode = checked_mode(mode)
+
+    def prepare(
+        self,
+        inputs_spec: Any = None,
+        labels_spec: Any = None,
+        inputs: Any = None,
+        labels: Any = None,
+        main_program: Any = None,
+        startup_program: Any = None,
+        mode: str | None = None,
+        init_parameters: bool = True,
+    ) -> None:
+        """Name the arrays that `run` is fed, and compile for them now if their shapes are fixed.
+
+        The programs need not be given: they are found from the model's parameters or from the loss.
+        """
+        self._manual_loop.prepare(inputs_spec or inputs, labels_spec or labels, mode, init_parameters)
+
+    def dataloader(
+        self,
+        dataset: Any,
+        batch_size: int | None = 1,
+        shuffle: bool = False,
+        drop_last: bool = True,
+        collate_fn: Callable[..., Any] | None = None,
+        num_workers: int = 0,
+        use_buffer_reader: bool = True,
+        use_shared_memory: bool = True,
+        timeout: int = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        epochs: int = 1,
+        steps_per_epoch: int | None = None,
+        sample_split: int | None = 1,
+        mode: str | None = None,
+        places: Any = None,
+    ) -> Loader:
+        """Global batches for `run`. As in Paddle, each iteration over it is one epoch."""
+        if epochs != 1 or places is not None:
+            self._session.note("dataloader's epochs and places have no effect; iterate over it once for each epoch")
+        return self._manual_loop.dataloader(
+            dataset,
+            batch_size,
+            collate_fn,
+            steps_per_epoch,
+            sample_split,
+            mode,
+            shuffle=shuffle,
+            drop_last=drop_last,
+            num_workers=num_workers,
+            use_buffer_reader=use_buffer_reader,
+            use_shared_memory=use_shared_memory,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
         )
+
+    def run(
+        self,
+        data: Any = None,
+        feed: Mapping[str, Any] | None = None,
+        fetch_list: Sequence[Any] | None = None,
+        mode: str | None = None,
+    ) -> Logs:
+        """One global batch, with an update in train mode. Returns its logs. The caller ticks the schedule."""
+        return self._manual_loop.run(data, feed, fetch_list or (), mode)
+
+    def cost(
+        self,
+        inputs_spec: Any = None,
+        labels_spec: Any = None,
+        mode: str | None = None,
+        *,
+        world_size: int | None = None,
+    ) -> Cost:
+        """The predicted time and memory of one batch: of these shapes, or else of the last or the prepared one."""
+        return predicted_cost(self._runner, inputs_spec, labels_spec, mode, world_size)
+
+    def get_dist_main_program(self, mode: str) -> Any:
+        """Paddle's ops in this rank's forward and backward pass over one micro-batch. Every rank must ask.
+
+        What the runtime supplies, such as weights and the results of collectives, is an input of the program.
+        """
+        return self._programs.distributed(mode)
+
+    def get_serial_main_program(self, mode: str) -> Any:
+        """The one-device forward program, before any pass."""
+        return self._programs.serial(mode)
+
+    def get_dist_startup_program(self, mode: str) -> Any:
+        """Empty: the engine places the weights itself."""
+        return paddle.static.Program()
+
+    get_serial_startup_program = get_dist_startup_program
+
+    @property
+    def main_program(self) -> Any:
+        return self.get_dist_main_program(self._runner.signature.mode)
+
+    @property
+    def serial_main_program(self) -> Any:
+        return self.get_serial_main_program(self._runner.signature.mode)
+
+    @property
+    def startup_program(self) -> Any:
+        return self.get_dist_startup_program(self._runner.signature.mode)
+
+    serial_startup_program = startup_program
+
+    @property
+    def dist_context(self) -> Any:
+        raise AttributeError("there is no DistributedContext here; engine.dry_run(...) shows how tensors are placed")
+
+    def get_feed_name_list(self) -> list[str]:
+        return self._programs.feed_names()
+
+    def get_feed_list(self) -> list[Any]:
+        return [*self.inputs, *self.labels]
+
+    @property
+    def feed_vars(self) -> dict[str, list[Any]]:
+        """Values of `serial_main_program`, as are those of `fetch_vars`."""
+        return self._programs.feed_vars()
+
+    @property
+    def fetch_vars(self) -> dict[str, list[Any]]:
+        return self._programs.fetch_vars()
+
+    @property
+    def inputs(self) -> list[Any]:
+        return self.feed_vars["inputs"]
+
+    @property
+    def labels(self) -> list[Any]:
+        return self.feed_vars["labels"]
+
+    @property
+    def _optimizer(self) -> Any:
+        """Paddle's callbacks look for it under this name."""
+        return self.optimizer
 
     def _batches(
         self, dataset: Any, split: int | None, size: int | None, collate_fn: Any, steps: int | None
@@ -209,5 +377,18 @@ class Engine(Programs, Host):
         return SharedBatches(self._session, dataset, split, size, collate_fn, steps)
 
     def _need_model(self) -> None:
-        if self._trainer is not None:
+        if isinstance(self._session.model, ProgramModel):
             raise ModelError("this engine has a static program and no model; train it with run(feed=...)")
+
+
+def _session_for(model: Any, loss: Any, optimizer: Any, metrics: Any, strategy: Any, passes: Sequence[Pass]) -> Session:
+    """For a Layer, or else for the static program that `loss` is a value of."""
+    if model is None and isinstance(loss, paddle.pir.Value):
+        session = program_session(loss, optimizer, strategy, passes)
+        if metrics:
+            session.note("metrics have no effect without a model; fetch the outputs with run's fetch_list")
+        return session
+    for name, given in (("model", model), ("loss", loss)):
+        if not callable(given) and (given is not None or name == "model"):
+            raise ModelError(f"the {name} is a {type(given).__name__}; pass a paddle.nn.Layer or a function")
+    return Session(LayerModel(model, loss, parameters_of(optimizer)), optimizer, script.own_strategy(strategy), passes)

@@ -1,6 +1,6 @@
 """Writing the inference model, which is shrunk if the strategy quantizes or prunes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from autostrategy.backend import inference, modes, tensors
+from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.compression.export import shrink, table
@@ -15,11 +17,14 @@ from autostrategy.compression.records import KEY as COMPRESSION
 from autostrategy.compression.transforms import absmax, activations
 from autostrategy.compression.transforms.weights import effective
 from autostrategy.engine.session import Session
+from autostrategy.engine.signature import Signature
+from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 
 
-def export(session: Session, graph: Graph, names: list[str], prefix: Path) -> None:
-    """Every rank must call it. `graph` is the model's own forward graph, and `names` are those of its inputs."""
+def export(session: Session, prefix: Path, signature: Signature) -> None:
+    """Every rank must call it."""
+    graph, names = _forward_graph(session, signature)
     group, compiler = session.axes.group("world"), session.compiler
     sections = [section for item in compiler.manager.passes for section in item.sections]
     records = [key for key in (COMPRESSION, absmax.KEY) if any(section.startswith(key) for section in sections)]
@@ -45,6 +50,29 @@ def export(session: Session, graph: Graph, names: list[str], prefix: Path) -> No
         print(table(small.entries, sum(entry.dense_bytes for entry in small.entries), stored), flush=True)
 
     on_first(group, f"saving {prefix}", write)
+
+
+def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[str]]:
+    """The model's own forward graph, and the names of its inputs.
+
+    A Layer's batch dimension is open, and so is any that `prepare` left open, unless the model needs them fixed.
+    """
+    if isinstance(session.model, ProgramModel):
+        return inference.fetched_graph(session.model)
+
+    def traced(specs: Sequence[Spec]) -> Graph:
+        graph = session.model.trace("predict", specs)
+        return inference.with_outputs(graph, [name for name in graph.outputs if name.startswith("output")])
+
+    seen = signature.specs("predict")
+    specs = [spec for spec in signature.declared.values() if not spec.is_label] or seen
+    try:
+        graph = traced([s._replace(shape=(-1, *s.shape[1:])) if s.has_rows and s.shape else s for s in specs])
+    except ModelError:
+        specs, graph = seen, traced(seen)
+        shapes = ", ".join(str(list(spec.shape)) for spec in seen)
+        session.note(f"the model does not trace with an open batch size, so its export takes only {shapes}")
+    return graph, signature.names(specs)
 
 
 def _compressed(session: Session, graph: Graph, records: list[str]) -> tuple[Graph, dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""Offloading state between phases of work, and the profiler, for both entrances."""
+"""Offloading state between phases of work."""
 
 import difflib
 import os
@@ -9,60 +9,42 @@ from autostrategy.backend import modes
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph.storage import Offload
-from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.state.buckets import BucketState
 
 _KINDS = ("optim_states", "hp_params", "lp_params", "lp_grads", "contiguous_grad_buffer")
 
 
-class Offloading:
-    _session: Session
+def offload_states(
+    session: Session,
+    include: str | Iterable[str] | None,
+    device: str | None,
+    pin_memory: bool,
+    nvme_path: str | os.PathLike[str] | None,
+) -> None:
+    kinds = _kinds(include)
+    if device not in (None, "cpu", "nvme"):
+        raise StrategyError(f"offload_states: device is {device!r}; choose cpu or nvme")
+    if session.placed is None:
+        session.note("offload_states has no effect before the first batch, which allocates the state")
+        return
+    on_cpu, config = modes.device() == "cpu", session.strategy.offload
+    folder = None
+    if device == "nvme" or (device is None and (on_cpu or nvme_path)):
+        folder = os.fspath(nvme_path or config.optimizer.nvme_path or config.param.nvme_path or tempfile.gettempdir())
+    elif on_cpu:
+        session.note('offload_states frees only gradients: the state is in host memory already; use device="nvme"')
+        kinds &= {"lp_grads", "contiguous_grad_buffer"}
+    if "optim_states" in kinds and session.optimizer and session.optimizer.is_opaque:
+        session.note(f"offload_states leaves the state of this {session.optimizer.name}, which keeps it itself")
+    with modes.eager():
+        offload = Offload(folder, "offload_states(nvme_path=...)", pinned=pin_memory)
+        session.placed.offload(lambda bucket_state, slot: not kinds.isdisjoint(_kinds_of(bucket_state, slot)), offload)
 
-    @property
-    def profiler(self) -> Profiler:
-        """This rank's `events`, with `log_events()` and `reset_events()`."""
-        return self._session.profiler
 
-    def offload_states(
-        self,
-        include: str | Iterable[str] | None = None,
-        device: str | None = None,
-        pin_memory: bool = False,
-        nvme_path: str | os.PathLike[str] | None = None,
-    ) -> None:
-        """Free the device's memory of the kinds of state in `include`, or of all, until they are needed again.
-
-        `device` is "cpu" or "nvme". Without it they go to host memory, or to a file where that would free nothing
-        or `nvme_path` is given.
-        """
-        session, kinds = self._session, _kinds(include)
-        if device not in (None, "cpu", "nvme"):
-            raise StrategyError(f"offload_states: device is {device!r}; choose cpu or nvme")
-        if session.placed is None:
-            session.note("offload_states has no effect before the first batch, which allocates the state")
-            return
-        on_cpu, config = modes.device() == "cpu", session.strategy.offload
-        folder = None
-        if device == "nvme" or (device is None and (on_cpu or nvme_path)):
-            folder = os.fspath(
-                nvme_path or config.optimizer.nvme_path or config.param.nvme_path or tempfile.gettempdir()
-            )
-        elif on_cpu:
-            session.note('offload_states frees only gradients: the state is in host memory already; use device="nvme"')
-            kinds &= {"lp_grads", "contiguous_grad_buffer"}
-        if "optim_states" in kinds and session.optimizer and session.optimizer.is_opaque:
-            session.note(f"offload_states leaves the state of this {session.optimizer.name}, which keeps it itself")
+def reload_states(session: Session) -> None:
+    if session.placed is not None:
         with modes.eager():
-            offload = Offload(folder, "offload_states(nvme_path=...)", pinned=pin_memory)
-            session.placed.offload(
-                lambda bucket_state, slot: not kinds.isdisjoint(_kinds_of(bucket_state, slot)), offload
-            )
-
-    def reload_states(self) -> None:
-        """Bring back all that `offload_states` moved. Without this call, a batch brings back what it needs."""
-        if self._session.placed is not None:
-            with modes.eager():
-                self._session.placed.reload()
+            session.placed.reload()
 
 
 def _kinds(include: str | Iterable[str] | None) -> set[str]:

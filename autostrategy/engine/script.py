@@ -13,6 +13,25 @@ from autostrategy.errors import ModelError
 
 T = TypeVar("T")
 
+# It waits for the first update. Like sys.argv it is the whole process's, since a script may train on any thread.
+_watcher: Callable[[Session, Batch], None] | None = None
+
+
+def is_watched() -> bool:
+    """Whether a command is running the script only to get at its model."""
+    return _watcher is not None
+
+
+def own_strategy(strategy: object) -> object:
+    """The strategy that a script passes, or none where a command brings its own."""
+    return None if is_watched() else strategy
+
+
+def before_update(session: Session, batch: Batch) -> None:
+    """Does not return in a watched script."""
+    if _watcher is not None:
+        _watcher(session, batch)
+
 
 class _Done(BaseException):
     """Not an Exception, so that the script's own handlers let it through."""
@@ -23,13 +42,15 @@ def at_first_update(script: Path, args: Sequence[str], action: Callable[[Session
 
     What the script prints goes to standard error, and leaves standard output to the command.
     """
+    global _watcher
     if not script.is_file():
         raise ModelError(f"{script}: no such script; give the path of a Python file that trains with autostrategy")
     outcome: dict[str, Any] = {}
     stdout, argv, path = sys.stdout, sys.argv, list(sys.path)
 
     def watch(session: Session, batch: Batch) -> None:
-        Session.watcher = None
+        global _watcher
+        _watcher = None
         try:
             with redirect_stdout(stdout):
                 outcome["result"] = action(session, batch)
@@ -37,7 +58,7 @@ def at_first_update(script: Path, args: Sequence[str], action: Callable[[Session
             outcome["error"] = error
         raise _Done
 
-    Session.watcher, sys.argv = watch, [str(script), *args]
+    _watcher, sys.argv = watch, [str(script), *args]
     sys.path.insert(0, str(script.resolve().parent))
     try:
         with redirect_stdout(sys.stderr):
@@ -48,7 +69,7 @@ def at_first_update(script: Path, args: Sequence[str], action: Callable[[Session
         if stop.code and not outcome:
             raise
     finally:
-        Session.watcher, sys.argv, sys.path[:] = None, argv, path
+        _watcher, sys.argv, sys.path[:] = None, argv, path
     if "error" in outcome:
         raise outcome["error"]
     if not outcome:

@@ -1,9 +1,9 @@
 """One model under one strategy: compiling, placing the state, and running batches."""
 
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any, ClassVar
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -20,7 +20,6 @@ from autostrategy.compiler.pass_manager import Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine import rank_checks
-from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Interpreter
@@ -45,9 +44,6 @@ _used_optimizers: WeakSet[Any] = WeakSet()
 
 
 class Session:
-    # Set while a command runs the user's script to get at its model. It is told of the first update.
-    watcher: ClassVar[Callable[["Session", Batch], None] | None] = None
-
     def __init__(
         self, model: Model, optimizer: Any, strategy: Any, passes: Sequence[Pass] = (), job: World | None = None
     ) -> None:
@@ -55,7 +51,7 @@ class Session:
         self.model, self.passes, self._job = model, tuple(passes), job
         self.traces: dict[Hashable, Graph] | None = None  # for sessions of a model that cannot change meanwhile
         self.is_quiet = False
-        self.strategy = Strategy(None if Session.watcher else strategy)
+        self.strategy = Strategy(strategy)
         self.optimizer = None if optimizer is None else Optimizer(optimizer, model.weights, model.adopt)
         self.grad_norm: float | None = None
         self.samples = 0  # in the last batch, over all ranks
@@ -64,7 +60,7 @@ class Session:
         self.profiler = Profiler(self.strategy.profiler.enable, self.strategy.profiler.trace_path is not None)
         self._source: Source | None = None
         self._told: set[str] = set()
-        self._begun: set[str] = set()
+        self._has_trained = False
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
@@ -89,14 +85,14 @@ class Session:
 
     @property
     def is_settled(self) -> bool:
+        """Whether the strategy leaves nothing to the planner or to tuning."""
         return self.strategy.auto_mode != "full" and not self.strategy.tuning.enable
 
-    def settle(self, batch: Batch) -> None:
-        """Let the planner and tuning choose what the strategy leaves to them. Every rank must call it."""
-        if not self.is_settled:
-            self.strategy = choose.choose(self, batch)
-            for name in ("axes", "compiler"):
-                vars(self).pop(name, None)
+    def use_strategy(self, strategy: Strategy) -> None:
+        """Go on under the strategy that the planner or tuning has chosen."""
+        self.strategy = strategy
+        for name in ("axes", "compiler"):
+            vars(self).pop(name, None)
 
     @cached_property
     def axes(self) -> MeshGroups:
@@ -114,6 +110,11 @@ class Session:
     def placed(self) -> State | None:
         """The state, once a batch or a load has placed it."""
         return self._source if isinstance(self._source, State) else None
+
+    @property
+    def updates(self) -> int:
+        with modes.eager():
+            return self.source.counters.updates
 
     @property
     def source(self) -> Source:
@@ -170,15 +171,10 @@ class Session:
 
     def run(self, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
         """One batch, with an update in "train" mode. Returns the graph's outputs for the whole batch."""
-        if Session.watcher and mode == "train":
-            Session.watcher(self, batch)
         with modes.eager():
-            if mode not in self._begun:
-                if mode == "train":
-                    self.settle(batch)
-                self._begun.add(mode)
-                if mode == "train":
-                    self._note_what_is_left_behind()
+            if mode == "train" and not self._has_trained:
+                self._has_trained = True
+                self._note_what_is_left_behind()
             rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
             micro_batches, plans = self.prepare(mode, batch, outputs)

@@ -7,6 +7,7 @@ from functools import partial
 from autostrategy.backend import modes
 from autostrategy.backend.reference.determinism import frozen_statistics, without_dropout
 from autostrategy.backend.reference.trainer import is_eager
+from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
@@ -20,7 +21,7 @@ def verify(session: Session, batch: Batch, say: Callable[[str], None]) -> bool:
     """Whether the session's strategy trains as one device does. Every rank calls it, and gets the same answer."""
     if session.optimizer is None:
         raise ModelError("there is no training to verify; pass an optimizer to auto.Engine")
-    session.settle(batch)
+    settle(session, batch)
     setup = Setup(session.strategy, session.passes)
     with modes.eager(), ExitStack() as stack:
         mesh = session.compiler.mesh

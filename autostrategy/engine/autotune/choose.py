@@ -1,12 +1,13 @@
 """`auto_mode: full` and `tuning`: choosing the strategy once the first batch is known."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autostrategy.backend import modes
 from autostrategy.compiler.settings import TUNED
 from autostrategy.cost.model import CostModel
 from autostrategy.engine.autotune.trials import Trials
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.session import Session
 from autostrategy.planner import explain, microbenchmarks
 from autostrategy.planner.candidates import Candidate, Problem
 from autostrategy.planner.machine import cost_model_for
@@ -15,13 +16,10 @@ from autostrategy.planner.space import completed
 from autostrategy.strategy import Strategy
 from autostrategy.utils.sizes import show_bytes, show_seconds
 
-if TYPE_CHECKING:
-    from autostrategy.engine.session import Session
-
 _TIMED = 4
 
 
-def search(session: "Session", batch: Batch, world_size: int, cost_model: CostModel) -> Search:
+def search(session: Session, batch: Batch, world_size: int, cost_model: CostModel) -> Search:
     batch.check_rows()
     problem = Problem(session.model, session.optimizer, session.passes, batch.specs, cost_model)
     return Search(problem, session.strategy, world_size)
@@ -34,13 +32,19 @@ def announcement(best: Candidate, cost_model: CostModel) -> str:
     )
 
 
-def choose(session: "Session", batch: Batch) -> Strategy:
-    """Every rank must call it, and gets the same answer."""
+def settle(session: Session, batch: Batch) -> None:
+    """Let the planner and tuning choose what the strategy still leaves to them. Every rank must call it."""
+    if not session.is_settled:
+        with modes.eager():
+            session.use_strategy(_choose(session, batch))
+
+
+def _choose(session: Session, batch: Batch) -> Strategy:
+    """Every rank gets the same answer."""
     given, everyone = session.strategy, session.join()
     cost_model = cost_model_for(given, everyone.size)
     if cost_model.is_local and everyone.size > cost_model.cluster.devices:
-        with modes.eager():
-            cost_model.cluster.between_hosts = microbenchmarks.link(everyone)  # type: ignore[assignment]
+        cost_model.cluster.between_hosts = microbenchmarks.link(everyone)  # type: ignore[assignment]
     # All ranks search, as tracing runs the user's code, but hosts differ in their calibrations.
     found = search(session, batch, everyone.size, cost_model)
     fitting = list(filter(found.fits, found.run()))

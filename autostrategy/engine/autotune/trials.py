@@ -4,7 +4,7 @@ import gc
 import statistics
 from collections.abc import Hashable, Sequence
 from time import perf_counter
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from autostrategy.backend import host, modes
 from autostrategy.backend.reference.model_copy import ModelCopy
@@ -12,15 +12,13 @@ from autostrategy.backend.reference.trainer import fresh
 from autostrategy.backend.state import snapshots
 from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.planner.explain import columns
 from autostrategy.planner.space import completed
 from autostrategy.utils.sizes import show_seconds
 from autostrategy.utils.terminal import Lines
-
-if TYPE_CHECKING:
-    from autostrategy.engine.session import Session
 
 # A rank that fails leaves the others waiting for it, so a trial has less patience than the job.
 _PATIENCE, _PATIENCE_PER_SECOND = 60, 20
@@ -32,7 +30,7 @@ class _Outcome(NamedTuple):
 
 
 class Trials:
-    def __init__(self, session: "Session", everyone: Group, batch: Batch, traces: dict[Hashable, Graph]) -> None:
+    def __init__(self, session: Session, everyone: Group, batch: Batch, traces: dict[Hashable, Graph]) -> None:
         self._session, self._batch, self._traces = session, batch, traces
         self._config, self._everyone = session.strategy.tuning, everyone
         self._job = session.job.apart()
@@ -80,7 +78,7 @@ class Trials:
         strategy.timeout = min(strategy.timeout / 2, _PATIENCE + _PATIENCE_PER_SECOND * predicted)
         model = ModelCopy(session.model)
         try:
-            trial = type(session)(model, fresh(session.optimizer.user), strategy, session.passes, self._job)
+            trial = Session(model, fresh(session.optimizer.user), strategy, session.passes, self._job)
             trial.traces, trial.is_quiet = self._traces, True
             for _ in range(self._config.profile_end_step + 1):
                 start = perf_counter()

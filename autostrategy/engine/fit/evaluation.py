@@ -1,18 +1,16 @@
 """The loops of evaluate and predict, and the logs of all loops."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from autostrategy.backend.callbacks import Callbacks
-from autostrategy.engine.batch import Batch
+from autostrategy.backend.callbacks import Callbacks, Host
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.fit.progress import Progress
 from autostrategy.engine.metrics import Metrics
-
-Logs = dict[str, Any]
+from autostrategy.engine.runner import Logs, Runner
 
 
 @dataclass
@@ -38,10 +36,19 @@ def shown(logs: Logs, metrics: Metrics, fetches: Collection[str] = ()) -> Logs:
     }
 
 
-def evaluate(
-    run: Callable[[Batch], Logs], batches: Batches, metrics: Metrics, notify: Callbacks, progress: Progress
-) -> Logs:
+def callbacks_for(
+    host: Host, callbacks: Any, runner: Runner, batches: Batches, batch_size: int | None, verbose: int, **params: Any
+) -> Callbacks:
+    names = ["loss", *runner.metrics.names]
+    return Callbacks(
+        callbacks, host, batch_size=batch_size, steps=batches.steps, verbose=verbose, metrics=names, **params
+    )
+
+
+def evaluate(runner: Runner, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
     """The loss is the mean over the batches, weighted by their samples."""
+    progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
+    metrics = runner.metrics
     metrics.reset()
     notify("eval_begin", {"steps": batches.steps, "metrics": ["loss", *metrics.names]})
     logs: Logs = {}
@@ -49,7 +56,7 @@ def evaluate(
     with progress, batches.opened() as items:
         for step, batch in enumerate(items):
             notify("eval_batch_begin", step, logs)
-            logs = run(batch) | {"step": step + 1}
+            logs = runner.run("eval", batch) | {"step": step + 1}
             samples += logs["batch_size"]
             if "loss" in logs:
                 total += logs["loss"] * logs["batch_size"]
@@ -61,14 +68,15 @@ def evaluate(
     return logs
 
 
-def predict(run: Callable[[Batch], Logs], batches: Batches, notify: Callbacks, progress: Progress) -> list[Any]:
+def predict(runner: Runner, batches: Batches, notify: Callbacks, verbose: int) -> list[Any]:
+    progress = Progress("predict", batches.steps, 0, 10, 0 if notify.show_progress else verbose)
     notify("predict_begin", {"steps": batches.steps})
     logs: Logs = {}
     outputs = []
     with progress, batches.opened() as items:
         for step, batch in enumerate(items):
             notify("predict_batch_begin", step, logs)
-            logs = run(batch) | {"step": step + 1}
+            logs = runner.run("predict", batch) | {"step": step + 1}
             outputs.append(list(logs["outputs"].values()))
             progress.advance(step + 1, logs["batch_size"], {})
             notify("predict_batch_end", step, logs)

@@ -1,64 +1,96 @@
 """One call of `fit`: its loop, its checkpoints, and resuming from them."""
 
+import os
 import zlib
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from paddle.optimizer.lr import ReduceOnPlateau
 
 from autostrategy.backend.callbacks import Callbacks, Host
+from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.state import snapshots
 from autostrategy.checkpoint import lock, rotation
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
+from autostrategy.engine import script
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data.batches import Batches
+from autostrategy.engine.data.batches import Batches, check_counts
 from autostrategy.engine.fit import evaluation
-from autostrategy.engine.fit.evaluation import History, Logs
+from autostrategy.engine.fit.evaluation import History
 from autostrategy.engine.fit.progress import Progress
 from autostrategy.engine.fit.resume_state import ResumeState, history_of, storable
-from autostrategy.engine.metrics import Metrics
-from autostrategy.engine.session import Session
+from autostrategy.engine.runner import Logs, Runner
 from autostrategy.errors import ModelError
 
 
-@dataclass(frozen=True)
-class Saves:
-    folder: Path | None
-    epochs: int  # between saves
-    updates: int | None
+class FitHost(Host, Protocol):
+    history: History
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitOptions:
+    """Arguments of `Engine.fit`, under their names there."""
+
+    batch_size: int | None
+    epochs: int
+    log_freq: int
+    verbose: int
+    valid_freq: int
+    save_dir: str | None
+    save_freq: int
+    save_steps: int | None
     keep: int | None
+    resume: bool | str | os.PathLike[str]
+
+    def __post_init__(self) -> None:
+        check_counts(epochs=self.epochs or 1, save_freq=self.save_freq, valid_freq=self.valid_freq)
+        check_counts(keep=self.keep, save_steps=self.save_steps)
+        if self.save_dir is None and (self.keep or self.save_steps):
+            raise ModelError("keep and save_steps need a folder to save in; pass save_dir")
 
 
 @dataclass
 class Fit:
-    session: Session
-    host: Host
-    run: Callable[[Batch], Logs]
-    validate: Callable[[int], Logs]  # gives nothing after the epochs that have no validation
+    runner: Runner
+    host: FitHost
     batches: Batches
     valid: Batches | None
-    metrics: Metrics
     notify: Callbacks
-    saves: Saves
-    at: ResumeState
+    options: FitOptions
+    finished: dict[Path, list[list[Logs]]]  # the histories of the engine's calls so far, by save_dir
 
     def __post_init__(self) -> None:
+        self.session, self.metrics, save_dir = self.runner.session, self.runner.metrics, self.options.save_dir
+        # A command that runs the script to get at its model leaves the script's checkpoints alone.
+        self._folder = None if save_dir is None or script.is_watched() else as_path(save_dir, "save_dir")
+        self._earlier = self.finished.setdefault(self._folder.resolve(), []) if self._folder else []
+        self.at = ResumeState(batch_size=self.options.batch_size, earlier=[*self._earlier])
         self.history, self._serial = History(), 0
         self._group = self.session.axes.group("world")
         self._data = [self.batches] if self.valid is None else [self.batches, self.valid]
         self._at_epoch_start = self._drawn()
         self._generators: dict[str, Any] | None = None  # to go on with
 
-    def locked(self) -> AbstractContextManager[None]:
-        """Makes the folder too, since one that cannot be made should not show only after an epoch."""
-        return nullcontext() if self.saves.folder is None else lock.locked(self._group, self.saves.folder)
+    def run(self) -> None:
+        if isinstance(self.session.model, LayerModel):
+            self.session.model.start_training()
+        resume, has_work = self.options.resume, True
+        # The lock makes the folder too, since one that cannot be made should not show only after an epoch.
+        with nullcontext() if self._folder is None else lock.locked(self._group, self._folder):
+            if resume and not script.is_watched():
+                has_work = self._resume(None if resume is True else as_path(resume, "resume"))
+            self.host.history, self.host.stop_training = self.history, False
+            if has_work:
+                self._train()
+        self._earlier.append(self.at.history)
+        self.runner.signature.switch("train")
 
-    def resume(self, path: Path | None) -> bool:
+    def _resume(self, path: Path | None) -> bool:
         """Load `path`, or else the newest checkpoint of this call. Returns whether the call has work left."""
         calls, newest = len(self.at.earlier), path or self._newest()[1]
         if newest is None:
@@ -91,8 +123,9 @@ class Fit:
         if self.valid is not None:
             self.valid.skip_passes(sum("val_step" in logs for logs in self.at.history))
 
-    def train(self, epochs: int, log_freq: int, verbose: int) -> None:
-        at, steps = self.at, self.batches.steps
+    def _train(self) -> None:
+        at, steps, epochs = self.at, self.batches.steps, self.options.epochs
+        log_freq, verbose = self.options.log_freq, 0 if self.notify.show_progress else self.options.verbose
         self.notify("train_begin", {})
         self.notify.restore(at.callbacks)
         logs: Logs = at.history[-1] if at.history else {}
@@ -103,7 +136,9 @@ class Fit:
             logs = dict(at.logs)
             if is_whole:
                 was_stopping = self.host.stop_training
-                logs |= {f"val_{name}": value for name, value in self.validate(epoch).items()}
+                if self.valid is not None and (epoch + 1) % self.options.valid_freq == 0:
+                    found = evaluation.evaluate(self.runner, self.valid, self.notify, log_freq, verbose)
+                    logs |= {f"val_{name}": value for name, value in found.items()}
                 at.stopped = self._stopping() and not was_stopping
                 self._report_epoch(logs)
                 at.epoch, at.step, at.logs, at.loss_sum, at.samples = epoch + 1, 0, {}, 0.0, 0
@@ -111,7 +146,7 @@ class Fit:
             self.history.record(epoch, logs)
             self.notify("epoch_end", epoch, logs)
             self._stopping()
-            if is_whole and at.epoch % self.saves.epochs == 0:
+            if is_whole and at.epoch % self.options.save_freq == 0:
                 self._save(rotation.name_for(epoch))
         self._go_on_drawing("now")
         self.notify("train_end", logs)
@@ -138,10 +173,11 @@ class Fit:
         return True
 
     def _update(self, batch: Batch, progress: Progress) -> None:
-        at, optimizer, every = self.at, self.session.optimizer, self.saves.updates
+        at, optimizer, every = self.at, self.session.optimizer, self.options.save_steps
         assert optimizer is not None
         self.notify("train_batch_begin", at.step, at.logs)
-        logs: Logs = {"epoch": at.epoch, "step": at.step + 1, "lr": optimizer.learning_rate()} | self.run(batch)
+        logs: Logs = {"epoch": at.epoch, "step": at.step + 1, "lr": optimizer.learning_rate()}
+        logs |= self.runner.run("train", batch)
         at.step, at.logs = at.step + 1, logs
         if not self.session.skipped:  # an overflow's loss may not be finite
             at.loss_sum, at.samples = at.loss_sum + logs["loss"] * logs["batch_size"], at.samples + logs["batch_size"]
@@ -165,11 +201,11 @@ class Fit:
     def _drawn(self) -> dict[str, Any]:
         return snapshots.generators() | {"data": [each.state() for each in self._data]}
 
-    def _go_on_drawing(self, ctx: str) -> None:
+    def _go_on_drawing(self, when: str) -> None:
         if self._generators is not None:
-            for each, state in zip(self._data, self._generators[ctx].get("data", ())):
+            for each, state in zip(self._data, self._generators[when].get("data", ())):
                 each.restore(state)
-            snapshots.set_generators(self._generators[ctx])
+            snapshots.set_generators(self._generators[when])
 
     def _stopping(self) -> bool:
         """A callback may decide on one rank alone, as by its clock."""
@@ -193,7 +229,7 @@ class Fit:
 
     def _newest(self) -> tuple[int, Path | None]:
         """The serial number and the folder of the last save, as rank 0 sees them."""
-        folder = self.saves.folder
+        folder = self._folder
         if folder is None:
             return 0, None
         saved = on_first(
@@ -202,7 +238,7 @@ class Fit:
         return (saved[0][0], folder / saved[0][1]) if saved else (0, None)
 
     def _save(self, name: str) -> None:
-        folder, keep = self.saves.folder, self.saves.keep
+        folder, keep = self._folder, self.options.keep
         if folder is not None:
             self._serial = (self._serial or self._newest()[0]) + 1  # the folder is ours, so it is read only once
             save(self.session, folder / name, {"serial": self._serial, **self.position()})

@@ -5,7 +5,8 @@ from typing import Any
 
 from autostrategy.backend.state import snapshots
 from autostrategy.comm import Group
-from autostrategy.engine.fit.evaluation import History, Logs
+from autostrategy.engine.fit.evaluation import History
+from autostrategy.engine.runner import Logs
 
 
 @dataclass

@@ -1,8 +1,14 @@
-"""What `cost` returns."""
+"""`Engine.cost`: a dry run's prediction, in the form that Paddle gives it."""
 
 from typing import Any
 
+from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.comm import launched
+from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
+from autostrategy.engine.runner import Runner
+from autostrategy.engine.signature import checked_mode
+from autostrategy.errors import ModelError
 
 
 class Cost(tuple[float, int]):
@@ -17,11 +23,17 @@ class Cost(tuple[float, int]):
     ranks: list[dict[str, Any]]
     is_estimate: bool
 
-    @classmethod
-    def of(cls, run: DryRun) -> "Cost":
-        assert run.cost_model is not None and run.seconds is not None
-        ranks = run.ranks()
-        cost = cls((1000 * run.seconds, max(rank["peak_bytes"] for rank in ranks)))
-        cost.time_ms, cost.peak_bytes = cost
-        cost.ranks, cost.is_estimate = ranks, run.cost_model.is_estimate
-        return cost
+
+def predicted_cost(runner: Runner, inputs: Any, labels: Any, mode: str | None, world_size: int | None) -> Cost:
+    mode = checked_mode(mode or runner.signature.mode)
+    if isinstance(runner.session.model, ProgramModel):
+        raise ModelError("this engine has a static program and no model; use the dry_run of auto.parallelize")
+    batch = runner.signature.blank(mode) if inputs is None else Batch.of(inputs, labels)
+    batch = batch.without_labels() if mode == "predict" else batch
+    run = DryRun(runner.session, batch, world_size or launched()[1], None, None, mode, timed=True)
+    assert run.cost_model is not None and run.seconds is not None
+    ranks = run.ranks()
+    cost = Cost((1000 * run.seconds, max(rank["peak_bytes"] for rank in ranks)))
+    cost.time_ms, cost.peak_bytes = cost
+    cost.ranks, cost.is_estimate = ranks, run.cost_model.is_estimate
+    return cost
