@@ -10,6 +10,7 @@ from autostrategy.graph import Bucket, Graph, Mesh, Op, Value
 from autostrategy.graph.analysis import flops
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import Medium
+from autostrategy.graph.ops import Trait, has
 from autostrategy.graph.primitives.buckets import offloaded_slots, shard_bytes
 from autostrategy.utils.terminal import show_name
 
@@ -49,7 +50,7 @@ def op_cost(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket] = (), witho
     sent = 0 if is_scaled else sent_by(op, graph, mesh)
     if primitive and (primitive.view or primitive.medium):
         return OpCost(1, 0, 0, sent)
-    if op.kind == "embedding":
+    if has(op, Trait.READS_ROWS):
         operands = operands[:1]  # the table is only dipped into
     touched = float(sum(value.nbytes for value in (*operands, *op.results) if value not in without))
     if op.into:

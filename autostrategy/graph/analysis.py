@@ -1,9 +1,9 @@
 """Questions about a graph that several passes ask."""
 
-import math
 from collections.abc import Iterable, Sequence
 
 from autostrategy.graph.ir import DETACH, Graph, Op, Value
+from autostrategy.graph.ops import TABLE, Trait, has
 
 
 def live_ops(ops: Sequence[Op], roots: Iterable[Value], effects: bool = True) -> list[Op]:
@@ -42,11 +42,8 @@ def from_batch(graph: Graph) -> set[Value]:
 
 
 def given_gradients(op: Op, wanting: set[Value]) -> set[Value]:
-    """Those of `wanting` that the op's gradient rule serves.
-
-    Batch and instance norm serve both their scale and their bias, or neither, as they do in eager Paddle.
-    """
-    is_unpaired = op.kind.rstrip("_") in ("batch_norm", "instance_norm") and not wanting.issuperset(op.args[-2:])
+    """Those of `wanting` that the op's gradient rule serves."""
+    is_unpaired = has(op, Trait.PAIRS_GRADIENTS) and not wanting.issuperset(op.args[-2:])
     return wanting.intersection(op.inputs[:1] if is_unpaired else op.inputs)
 
 
@@ -90,24 +87,5 @@ def flops(op: Op) -> float:
     """The multiplies and adds of a matmul, convolution or recurrent op, or of its gradient; else 0."""
     if op.primitive:
         return op.primitive.flops(op) if op.primitive.flops else 0.0
-    kind, is_grad = op.kind.removesuffix("_grad"), op.kind.endswith("_grad")
-    if kind == "rnn":
-        steps = abs(math.prod(op.args[0].shape[:2]))
-        return 2.0 * (1 + is_grad) * steps * sum(math.prod(weight.shape) for weight in op.args[2])
-    if kind in ("fused_gemm_epilogue", "linear_v2"):
-        x, weight = op.args[:2]
-        products = sum(out is not None for out in op.outs[:2]) if is_grad else 1
-        return 2.0 * products * abs(math.prod(x.shape[:-1])) * math.prod(weight.shape)
-    if kind == "flash_attn":  # its gradient computes the scores again
-        q, k = op.args[:2]
-        return (10.0 if is_grad else 4.0) * abs(math.prod(q.shape) * k.shape[1])
-    if kind not in ("matmul", "bmm") and not kind.startswith(("conv", "depthwise_conv")):
-        return 0.0
-    x, y = op.args[:2]
-    out = op.args[2] if is_grad else op.result
-    if kind in ("matmul", "bmm"):
-        depth = x.shape[-2] if op.attrs.get("transpose_x") and len(x.shape) > 1 else x.shape[-1]
-    else:
-        depth = math.prod(y.shape[1:])
-    products = len(op.results) if is_grad else 1
-    return 2.0 * products * abs(math.prod((x if "transpose" in kind else out).shape) * depth)
+    row = TABLE.get(op.kind.removesuffix("_grad"))
+    return row.flops(op) if row and row.flops else 0.0

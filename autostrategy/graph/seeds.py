@@ -4,19 +4,14 @@ from collections import Counter
 from collections.abc import Hashable
 
 from autostrategy.graph.ir import Feed, Graph, Op, Value
+from autostrategy.graph.ops import Trait, has
 
-_RANDOM = frozenset(
-    "dropout uniform gaussian truncated_gaussian_random randint randperm bernoulli poisson multinomial binomial "
-    "exponential_ uniform_inplace uniform_inplace_ gaussian_inplace gaussian_inplace_ standard_gamma dirichlet "
-    "gumbel_softmax rrelu rnn random_ class_center_sample flash_attn memory_efficient_attention "
-    "fractional_max_pool2d fractional_max_pool3d".split()
-)
 _FIXING = ("is_test", "seed", "fix_seed", "random_u")
 _RATES = ("dropout_prob", "dropout", "dropout_p")
 
 
 def is_random(op: Op) -> bool:
-    if op.kind not in _RANDOM or op.primitive or any(op.attrs.get(name) for name in _FIXING):
+    if not has(op, Trait.RANDOM) or any(op.attrs.get(name) for name in _FIXING):
         return False
     return all(op.attrs.get(name, 1) for name in _RATES)
 

@@ -13,15 +13,13 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.ir import DETACH, flatten, map_args
+from autostrategy.graph.ops import Trait, has, row_of
 from autostrategy.graph.sharding import REPLICATED
 
-from .lists import MIXED, Lists
+from .lists import Lists
 
 WIDE = "float32"
 _RANGES = {"float16": (2.0**-14, 65504.0), "bfloat16": (2.0**-126, 3.38e38)}
-# These read any type, and their results do not follow it.
-_ANY_TYPE = ("cast", "full_like", "empty_like", "shape", "shape64", "numel", "annotation")
-_REARRANGING = ("triu", "tril", "reshape", "unsqueeze", "expand", "tile", "slice", "assign")
 
 
 def cast(rewriter: Rewriter, arg: Value | Const, dtype: str, into: Value | None = None) -> Value:
@@ -35,7 +33,7 @@ def cast(rewriter: Rewriter, arg: Value | Const, dtype: str, into: Value | None 
 
 def low_ports(op: Op) -> tuple[int, int]:
     """How many of an op's first operands and results follow its precision."""
-    return MIXED.get(current_name(op.kind), (len(op.args), len(op.outs)))
+    return row_of(op).low_ports or (len(op.args), len(op.outs))
 
 
 def held_wide(graph: Graph, lists: Lists) -> set[Op]:
@@ -46,7 +44,7 @@ def held_wide(graph: Graph, lists: Lists) -> set[Op]:
         if op.inputs and exact.issuperset(op.inputs):
             exact.update(op.results)
         types = {port.dtype for port in flatten((*op.args, *op.outs)) if isinstance(port, Value) and port.is_float}
-        if op.impl is DETACH or op.kind in _ANY_TYPE:
+        if op.impl is DETACH or has(op, Trait.ANY_TYPE):
             continue
         is_own = op.primitive or op.attrs.get("dtype") or types != {WIDE}
         # The shares and totals that weight a micro-batch's loss must not be rounded, whatever the lists say.
@@ -79,7 +77,7 @@ class Casts:
             rewriter.at(op)
             if self._fills(op):
                 self._filled.add(op.result)
-            if op.kind in _ANY_TYPE:
+            if has(op, Trait.ANY_TYPE):
                 self._keep(op, op.reading(self._current).args, op.outs)
             elif op not in held and self._runs_low(op):
                 self._lower(op)
@@ -119,7 +117,7 @@ class Casts:
             return self._fits(op.attrs["value"])
         if op.kind == "full_like":
             return isinstance(op.args[1], Const) and self._fits(op.args[1].value)
-        return op.kind in _REARRANGING and op.args[0] in self._filled
+        return has(op, Trait.KEEPS_FILL) and op.args[0] in self._filled
 
     def _fits(self, number: Any) -> bool:
         """In float16, a mask's -1e9 would be infinite and an epsilon of 1e-12 would be zero."""

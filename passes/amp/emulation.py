@@ -9,16 +9,13 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import flatten
+from autostrategy.graph.ops import Trait, kinds_with
 
 from .casts import WIDE, cast
 
 # The CPU's few low-precision kernels round after every step where a GPU's sum in float32, so only those are
 # used that do no arithmetic.
-_COPYING = frozenset(
-    "assign shape shape64 numel reshape squeeze transpose concat split split_with_num stack unbind slice "
-    "strided_slice expand tile gather embedding index_select tril triu reshape_grad squeeze_grad unsqueeze_grad "
-    "transpose_grad concat_grad stack_grad slice_grad".split()
-)
+_COPYING = kinds_with(Trait.COPIES) | {f"{kind}_grad" for kind in kinds_with(Trait.GRADIENT_COPIES)}
 
 
 @register_pass("emulate_low_precision")

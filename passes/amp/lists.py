@@ -8,31 +8,8 @@ from autostrategy.backend.lower.op_names import current_name, old_names, op_name
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
+from autostrategy.graph.ops import Trait, kinds_with
 from autostrategy.strategy.execution import AmpConfig
-
-_PRODUCTS = frozenset(
-    "matmul bmm mv addmm baddbmm einsum conv2d conv3d conv2d_transpose conv3d_transpose depthwise_conv2d "
-    "depthwise_conv2d_transpose fused_gemm_epilogue gemm_epilogue flash_attn".split()
-)
-# Long sums, losses, and functions whose results leave the range of float16.
-_FRAGILE = frozenset(
-    "sum nansum mean mean_all prod cumsum cumprod logsumexp logcumsumexp dist norm p_norm frobenius_norm "
-    "squared_l2_norm renorm var std exp expm1 log log2 log10 log1p pow elementwise_pow square reciprocal rsqrt tan "
-    "acos asin sinh cosh atanh erfinv softplus tanh_shrink log_softmax cross_entropy_with_softmax nll_loss bce_loss "
-    "sigmoid_cross_entropy_with_logits huber_loss kldiv_loss log_loss hsigmoid_loss margin_cross_entropy warpctc "
-    "warprnnt linear_interp bilinear_interp bicubic_interp trilinear_interp nearest_interp".split()
-)
-# These sum in float32 inside their kernels, so o2 and o3 let them read and write low precision.
-_CAUTIOUS = frozenset({"softmax", "layer_norm", "group_norm", "instance_norm"})
-
-# Ops that mix types: how many of their first operands and results may be low. The rest are statistics and scales.
-MIXED = {
-    "layer_norm": (1, 1),
-    "batch_norm": (1, 1),
-    "instance_norm": (1, 1),
-    "group_norm": (3, 1),
-    "flash_attn": (5, 2),
-}
 
 
 class Lists(NamedTuple):
@@ -51,8 +28,8 @@ def lists_for(config: AmpConfig, graph: Graph, context: Context) -> Lists:
             f"{context.where('amp.custom_black_list')}: {both[0]} is in custom_white_list too, under another of its "
             "names; keep it in one list"
         )
-    fragile = _FRAGILE | _CAUTIOUS if config.level == "o1" else _FRAGILE
-    return Lists((_PRODUCTS | white) - black, (fragile | black) - white)
+    full = kinds_with(Trait.FULL_PRECISION).union(kinds_with(Trait.FULL_IN_O1) if config.level == "o1" else ())
+    return Lists((kinds_with(Trait.LOW_PRECISION) | white) - black, (full | black) - white)
 
 
 def _checked(names: Iterable[str], kinds: set[str], place: str) -> frozenset[str]:

@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterable
 
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.analysis import live_ops
-
-_SHAPE_ONLY = ("full_like", "empty_like")
+from autostrategy.graph.ops import Trait, has
 
 
 def positional_ops(graph: Graph, frozen: Collection[str]) -> set[Op]:
@@ -16,7 +15,7 @@ def positional_ops(graph: Graph, frozen: Collection[str]) -> set[Op]:
     # Some models keep their frequencies in a frozen parameter. It counts as a constant where it meets positions.
     others = (value for name, value in weights.items() if name not in frozen or value.numel not in value.shape)
     candidates = _unreached(graph, [*inputs, *others])
-    positions = {value for op in plain if op.kind not in ("full", *_SHAPE_ONLY) for value in op.results}
+    positions = {value for op in plain if not has(op, Trait.FILLS) for value in op.results}
     meetings = (value for op in candidates if not positions.isdisjoint(op.inputs) for value in op.results)
     return {*plain, *live_ops(candidates, meetings, effects=False)}
 
@@ -25,7 +24,7 @@ def _unreached(graph: Graph, sources: Iterable[Value]) -> list[Op]:
     """Integers are exact wherever they come from, so only floats pass a source on."""
     reached, ops = set(sources), []
     for op in graph.ops:
-        if op.kind in _SHAPE_ONLY or reached.isdisjoint(op.inputs):
+        if has(op, Trait.FILLS) or reached.isdisjoint(op.inputs):
             ops.append(op)
         else:
             reached.update(value for value in op.results if value.is_float)

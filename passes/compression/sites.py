@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op, Value, patterns
+from autostrategy.graph.ops import Trait, has, row_of
 
 SECTION = "compression_training"
-_CONVOLUTIONS = tuple(kind + form for kind in ("conv2d", "conv3d", "depthwise_conv2d") for form in ("", "_transpose"))
-_NORM_SCALES = {"batch_norm": 3, "group_norm": 1, "instance_norm": 1, "layer_norm": 1}  # the bias comes next
 
 
 class Site(NamedTuple):
@@ -27,20 +26,19 @@ class Site(NamedTuple):
 
 
 def site_of(graph: Graph, op: Op) -> Site | None:
-    kind = op.kind.removesuffix("_")
-    port = _NORM_SCALES.get(kind, 1)
-    if kind not in ("matmul", "embedding", *_CONVOLUTIONS, *_NORM_SCALES):
+    kind, scale, convolves = op.kind, row_of(op).scale, has(op, Trait.CONVOLUTION)
+    if kind not in ("matmul", "embedding") and not convolves and scale is None:
         return None
     # A convolution in one dimension runs as one in two.
-    weight = _before(graph, op.args[port], ("unsqueeze", "assign")) if kind in _CONVOLUTIONS else op.args[port]
+    weight = _before(graph, op.args[1], ("unsqueeze", "assign")) if convolves else op.args[scale or 1]
     if not (name := _weight(graph, weight)):
         return None
     path, shape = name.removesuffix(".weight"), weight.shape
-    if kind in _NORM_SCALES:
-        return Site(path, "norm", name, shape, 0, _weight(graph, op.args[port + 1]), op)
+    if scale is not None:
+        return Site(path, "norm", name, shape, 0, _weight(graph, op.args[scale + 1]), op)
     if kind == "embedding":
         return Site(path, kind, name, shape, 0, None, op)
-    if kind != "matmul":
+    if convolves:
         # A grouped transposed convolution has no axis of all its outputs, so its inputs stand in.
         axis = int(kind.endswith("_transpose") and op.attrs["groups"] == 1)
         return Site(path, "convolution", name, shape, axis, _bias(graph, op, shape[axis]), op)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from autostrategy.graph import Graph, Op, Value, patterns
 from autostrategy.graph.analysis import downstream, from_batch
-
-_CONVOLUTIONS = ("conv2d", "conv3d", "depthwise_conv2d")
+from autostrategy.graph.ops import Trait, has
+from autostrategy.graph.ops.rules import channel_axis
 
 
 class Product(NamedTuple):
@@ -33,8 +33,8 @@ def products(graph: Graph, skipped: Collection[str]) -> dict[Op, Product]:
 
 def _readings(op: Op) -> list[tuple[int, int, int]]:
     """The places that an activation may have, each with the other operand's output axis and its own summed one."""
-    if op.kind.removesuffix("_transpose") in _CONVOLUTIONS:
-        return [(0, int(op.kind.endswith("_transpose")), 1 if op.attrs["data_format"].startswith("NC") else -1)]
+    if has(op, Trait.CONVOLUTION):
+        return [(0, int(op.kind.endswith("_transpose")), channel_axis(op))]
     if op.kind != "matmul":
         return []
     left, right = op.attrs["transpose_x"], op.attrs["transpose_y"]

@@ -9,11 +9,12 @@ from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import map_args
 from autostrategy.graph.mesh import TENSOR
+from autostrategy.graph.ops import operands, ports
 from autostrategy.graph.primitives import collectives
 
-from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type, operands, ports
+from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type
 from .regions import Choices
-from .rules import factors_of, shardings_through
+from .rules import emit_local, has_rule, shardings_through
 
 
 class Propagator:
@@ -76,7 +77,7 @@ class Propagator:
                     uneven = True
                 elif value not in batched or not self._sums_more_than(op, sharding, value):
                     return sharding
-        if split and (uneven or factors_of(op) is None):
+        if split and (uneven or not has_rule(op)):
             cause = f"does not divide evenly over {self._parts} ranks" if uneven else "has no tensor-parallel rule"
             place = op.source or re.sub(r"\.\d+", ".*", op.layer) or "the model"
             self._context.note(f"{place}: {op.kind} {cause}, so it runs replicated on gathered operands")
@@ -100,8 +101,7 @@ class Propagator:
             Feed("seed", self._graph.feeds[op.seed].number, (TENSOR,)), op.seed.shape, op.seed.dtype
         )
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
-        emit = sharding.factor and sharding.factor.emit
-        results = emit(self._rewriter, local, op) if emit else self._rewriter.keep(local).results
+        results = emit_local(self._rewriter, local, op, sharding.factor)
         for (value, layout), result in zip(layouts.items(), results):
             self._layouts[value], self._held[value, layout] = layout, result
             if layout is PARTIAL and value.numel and not self._stays_partial(value):

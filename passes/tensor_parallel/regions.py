@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from autostrategy.graph import Graph, Op, Shard, Value
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.annotation import ANNOTATION
+from autostrategy.graph.ops import Factor, FactorKind, operands, ports
 
-from .factors import PARTIAL, Factor, OpSharding, cut_at, cuts, operands, ports, solve
-from .rules import factors_of, shardings_through
+from .factors import PARTIAL, OpSharding, cut_at, cuts, solve
+from .rules import divisible_factors, shardings_through
 
 
 class Blocked(Exception):
@@ -36,9 +37,9 @@ class Choices:
         matrices = [v for v in op.inputs if v in self.weighted and v not in self.batched and len(v.shape) > 1]
         if not matrices or self.batched.isdisjoint(op.inputs):
             return None
-        for factor in factors_of(op) or ():
+        for factor in divisible_factors(op):
             having = [port for port, dim in zip(ports(op), factor.dims) if dim]
-            if op.result not in having and any(v in matrices for v in having) and self.batched.intersection(having):
+            if factor.kind is FactorKind.SUMMED and set(matrices) & set(having) and self.batched.intersection(having):
                 return factor
         return None
 

@@ -12,9 +12,10 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.dtypes import ITEMSIZE, widened
 from autostrategy.graph.mesh import TENSOR
+from autostrategy.graph.ops import Dim, Factor
 from autostrategy.runtime.context import ExecutionContext
 
-from .factors import REPLICATE, Dim, Factor, OpSharding, solve
+from .factors import REPLICATE, OpSharding, solve
 
 _LOWEST_LOGIT = -64.0  # below the largest, where Paddle's own kernel clips
 _BLOCK = 256
@@ -138,7 +139,7 @@ CROSS_ENTROPY = Primitive("parallel_cross_entropy", _cross_entropy, _cross_entro
 LOGITS_GRADIENT = Primitive("parallel_cross_entropy_grad", _logits_gradient)
 
 
-def _emit_cross_entropy(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
+def cross_entropy(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     logits, *labels = op.args
     if not op.attrs["soft_label"]:
         labels = list(_located(rewriter, labels[0], logits, whole.args[0], op.attrs["ignore_index"]))
@@ -157,6 +158,6 @@ def by_class(op: Op, graph: Graph, parts: int) -> OpSharding | None:
         return None
     axis = op.attrs["axis"] % len(op.result.shape)
     dim = Dim(axis, op.result.shape[axis])
-    factor = Factor((dim, dim if op.attrs["soft_label"] else None, dim, None), dim.length, _emit_cross_entropy)
+    factor = Factor((dim, dim if op.attrs["soft_label"] else None, dim, None), dim.length, rewrites=True)
     sharding = solve(op, factor, {}, parts)
     return sharding and sharding._replace(layouts=(*sharding.layouts[:3], REPLICATE))

@@ -93,6 +93,7 @@ EXAMPLES = {
     "split": Example(lambda x: paddle.split(x, [2, -1], -1), (0,), (1,), (1,), ((2, 6),)),
     "chunk": Example(lambda x: paddle.chunk(x, 2, 2), (0,), (2,), (2,)),
     "slice": Example(lambda x: x[1, :, -6:-2], (1,), (1,), (0, 2), ((2, 2, 8),)),
+    "computed_slice": Example(lambda x, y: x[:, ids(y, 2)] * 2, (0, 2), shapes=((4, 2, 4), ())),
     "strided_slice": Example(lambda x: x[..., ::2], (0,), (), (2,)),
     "stack": _TWINS(lambda x, y: paddle.stack([x, y], -2), (0, 2)),
     "unbind": Example(lambda x: paddle.unbind(x, 1), (0, 2), (), (1,)),

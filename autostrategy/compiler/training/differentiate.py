@@ -12,10 +12,8 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Feed, Graph, Mesh, Meta, Op, Value
 from autostrategy.graph.analysis import from_batch, given_gradients, requires_grad
 from autostrategy.graph.ir import DETACH, flatten, map_args
+from autostrategy.graph.ops import Trait, has
 from autostrategy.graph.primitives.buckets import ACCUMULATE
-
-# Ops whose input and weight gradients are separate work, which a zero-bubble schedule can do at other times.
-_SPLITTING = ("matmul", "add", "conv2d", "conv3d", "depthwise_conv2d", "conv2d_transpose")
 
 
 def _seed(scale: Any, shape: list[int], dtype: str) -> Any:
@@ -82,7 +80,7 @@ class _Backward:
         inputs = [value in served and value in self._activations for value in op.inputs]
         weights = [value in served and value not in self._activations for value in op.inputs]
         rounds = [("backward", inputs), ("weight", weights)]
-        if any(inputs) and not (op.primitive.splits if op.primitive else op.kind in _SPLITTING):
+        if any(inputs) and not (op.primitive.splits if op.primitive else has(op, Trait.SPLITS_GRADIENTS)):
             rounds = [("backward", [a or b for a, b in zip(inputs, weights)])]
         rule = op.primitive.vjp if op.primitive else paddle_gradient
         if rule is None:

@@ -7,11 +7,12 @@ import numpy as np
 import paddle
 
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.compression.export.factors import is_depthwise, joint_axis
-from autostrategy.compression.export.liveness import READS_SHAPE, Cut, Liveness
+from autostrategy.compression.export.liveness import Cut, Liveness
 from autostrategy.compression.export.storage import Store
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.ir import map_args
+from autostrategy.graph.ops import Trait, has
+from autostrategy.graph.ops.rules import axes_of, is_depthwise
 
 
 def cut_array(array: np.ndarray, cut: Cut) -> np.ndarray:
@@ -51,7 +52,7 @@ class Cutter:
 
     def _emit(self, op: Op) -> Sequence[Value]:
         call, reads = self._rewriter.call, self._live.reads[op]
-        if op.kind in READS_SHAPE and op.inputs:
+        if has(op, Trait.GIVES_SHAPE) and op.inputs:
             x = op.inputs[0]
             if self._live.gives.get(x):
                 return [call(_shape, self._held[x], x.shape, op.result.dtype)]
@@ -61,8 +62,7 @@ class Cutter:
         new = op.replace(
             args=map_args(op.args, lambda _: next(feeding)), outs=map_args(op.outs, lambda _: next(giving))
         )
-        if any(reads) and op.kind.startswith("split"):
-            axis = joint_axis(op)
+        if any(reads) and op.kind.startswith("split") and (axis := axes_of(op, -1)[0]) in reads[0]:
             parts = call(paddle.split, inputs[0], [part.shape[axis] for part in results], axis)
             return parts if isinstance(parts, list) else [parts]
         if any(reads) and op.kind.startswith("reshape"):

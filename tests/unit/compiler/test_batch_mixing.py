@@ -12,6 +12,7 @@ from autostrategy import auto
 ALONG = {
     "softmax": F.softmax,
     "log_softmax": F.log_softmax,
+    "layer_norm": lambda x, axis: F.layer_norm(x, 6) if axis else F.layer_norm(x.T, x.shape[0]).T,
     "flip": paddle.flip,
     "roll": lambda x, axis: x.roll(1, axis),
     "cumsum": paddle.cumsum,

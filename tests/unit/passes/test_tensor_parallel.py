@@ -19,7 +19,7 @@ from split_rules import RULES_TASK
 from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.capture.model import Spec
 from autostrategy.graph import Shard
-from autostrategy_passes.tensor_parallel.rules import RULES
+from autostrategy.graph.ops import TABLE, Trait
 
 
 def graph_of(task, strategy):
@@ -130,4 +130,5 @@ def test_settings_without_effect_are_reported():
 
 def test_every_rule_has_an_example():
     graph = LayerModel(RULES_TASK.build(), None).trace("predict", [Spec((1, 1), "float32")])
-    assert set(RULES) - {op.kind for op in graph.ops if len(op.scope) > 1} == set()
+    ruled = {kind for kind, row in TABLE.items() if row.factors and Trait.REPLICATED not in row.traits}
+    assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == set()

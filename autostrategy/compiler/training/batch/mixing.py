@@ -2,20 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
-from autostrategy.graph import Op, Value
+from autostrategy.graph import Const, Op, Value
+from autostrategy.graph.ops import FactorKind, Trait, factors_of, has
 
-ARITHMETIC = ("scale", "multiply", "divide", "add", "subtract", "pow", "maximum", "minimum", "clip")
-_COUNTING = ("cast", "reshape", "unsqueeze", *ARITHMETIC)
-# Ops that work along some axes, with the attribute or the operand that names those.
-_ALONG: dict[str, str | int] = {
-    **dict.fromkeys(("softmax", "log_softmax", "flip", "roll", "logcumsumexp", "cummax", "cummin"), "axis"),
-    **dict.fromkeys(("argsort", "topk"), "axis"),
-    "cumprod": "dim",
-    "cumsum": 1,
-}
-_PICKING: dict[str, str | int] = {"gather": 2, "index_select": "axis", "take_along_axis": "axis"}
+_KEEP_NUMBERS = ("cast", "reshape", "unsqueeze")
 
 
 class Mixing:
@@ -29,7 +20,8 @@ class Mixing:
     def __call__(self, op: Op) -> bool:
         if self._gives_own_places(op):
             self._own_places.update(op.results)
-        if op.kind == "arange" or (op.kind in _COUNTING and not self._numbers.isdisjoint(op.inputs)):
+        counts = op.kind in _KEEP_NUMBERS or has(op, Trait.ARITHMETIC)
+        if op.kind == "arange" or (counts and not self._numbers.isdisjoint(op.inputs)):
             # A sample's number in its micro-batch is right as an index, but not as a quantity.
             self._numbers.update(value for value in op.results if value in self._axis)
             return op.result.is_float and op.result in self._axis
@@ -38,16 +30,17 @@ class Mixing:
         rows = self._axis.get(op.args[0], -1) if op.args and isinstance(op.args[0], Value) else -1
         if rows < 0:
             return False
-        if op.kind in _PICKING or op.kind == "gather_nd":
-            return rows in _axes(op) and op.args[1] not in self._own_places
-        return rows in _axes(op) or self._regroups(op, rows)
+        needs_all = any(f.kind is FactorKind.WHOLE and f.dims[0] and f.dims[0].axis == rows for f in factors_of(op))
+        if has(op, Trait.PICKS):
+            return needs_all and op.args[1] not in self._own_places
+        return needs_all or self._regroups(op, rows)
 
     def _gives_own_places(self, op: Op) -> bool:
         if op.kind == "arange":
-            return op.result in self._axis and _numbers_in(op.args[0]) == [0]
+            return op.result in self._axis and _number(op.args[0]) == 0
         if op.kind == "nonzero":
             return True
-        counts_down = (op.kind == "scale" and min(_numbers_in(op.args[1]), default=0) < 0) or (
+        counts_down = (op.kind == "scale" and _number(op.args[1]) < 0) or (
             op.kind == "subtract" and op.args[1] in self._own_places
         )
         if counts_down or op.kind == "remainder" or any(value.is_float for value in op.results):
@@ -68,24 +61,7 @@ class Mixing:
         return False
 
 
-def _numbers_in(given: Any) -> list[Any]:
-    """Of an attribute or a constant operand."""
-    given = () if isinstance(given, Value) else getattr(given, "value", given)
-    return [getattr(item, "value", item) for item in given] if isinstance(given, list | tuple) else [given]
-
-
-def _axes(op: Op) -> set[int]:
-    """The axes of its first operand along which an op moves, combines or picks elements."""
-    rank = len(op.args[0].shape)
-    if op.kind == "gather_nd":
-        return set(range(op.args[1].shape[-1]))
-    if op.kind in ("tril", "triu"):
-        return {rank - 2, rank - 1}
-    if op.kind == "strided_slice":
-        steps = zip(op.attrs["axes"], _numbers_in(op.args[3]))
-        return {axis % rank for axis, step in steps if isinstance(step, int) and step < 0}
-    where = _ALONG.get(op.kind, _PICKING.get(op.kind))
-    if where is None:
-        return set()
-    axes = _numbers_in(op.attrs[where] if isinstance(where, str) else op.args[where])
-    return set(range(rank)) if op.attrs.get("flatten") or not axes else {int(axis) % rank for axis in axes}
+def _number(arg: Const | Value) -> float:
+    """A computed operand is not a number, so it compares as false."""
+    value = arg.value if isinstance(arg, Const) else math.nan
+    return value[0] if isinstance(value, tuple) else value

@@ -6,11 +6,9 @@ Both show when the graph is laid beside the one that is traced for twice the sam
 import difflib
 import math
 
-from autostrategy.compiler.training.batch.mixing import ARITHMETIC, Mixing
+from autostrategy.compiler.training.batch.mixing import Mixing
 from autostrategy.graph import Const, Graph, Op, Value
-
-SUMS = ("sum", "squared_l2_norm", "dot", "matmul")
-MEANS = ("mean", "mean_all")
+from autostrategy.graph.ops import Trait, has
 
 
 class Rows:
@@ -61,7 +59,7 @@ class Rows:
 
     def _compare_constants(self, op: Op, twin: Op) -> None:
         """A number in proportion to the batch size, or to its inverse, can be corrected. Any other is reported."""
-        if op.kind not in ARITHMETIC or not op.result.is_float:
+        if not has(op, Trait.ARITHMETIC) or not op.result.is_float:
             return
         if op.attrs != twin.attrs:
             self.crossed.update(op.results)

@@ -8,9 +8,8 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Feed, Graph, Op, Output, Value
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import map_args
+from autostrategy.graph.ops import Trait, has
 from autostrategy.graph.seeds import is_random
-
-_SHAPED_BY_VALUES = ("nonzero", "unique", "bincount", "nms")
 
 
 class Totals:
@@ -38,7 +37,7 @@ class Totals:
 
     def blind(self, op: Op) -> Op | None:
         """`op` in the prelude, on zeros in place of activations: its sizes and counts are still right."""
-        if op.kind.startswith(_SHAPED_BY_VALUES):
+        if has(op, Trait.SIZED_BY_VALUES):
             return None
         stand_ins = {value: self.shaped_like(value) for value in op.inputs}
         if None in stand_ins.values():

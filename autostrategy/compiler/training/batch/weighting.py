@@ -13,25 +13,12 @@ import paddle
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.compiler.training.batch.decompose import decomposed
-from autostrategy.compiler.training.batch.rows import MEANS, SUMS, Rows
+from autostrategy.compiler.training.batch.rows import Rows
 from autostrategy.compiler.training.batch.totals import Totals
 from autostrategy.graph import Const, Feed, Graph, Mesh, Op, Output, Value
 from autostrategy.graph.analysis import downstream
 from autostrategy.graph.ir import map_args
-
-_LINEAR = (
-    "reshape",
-    "squeeze",
-    "unsqueeze",
-    "flatten",
-    "transpose",
-    "slice",
-    "assign",
-    "detach",
-    "sum",
-    *MEANS,
-)
-_ADDING = ("add", "subtract", "add_n", "stack", "concat")
+from autostrategy.graph.ops import Trait, has
 
 
 def _times(x: Any, factor: Any) -> Any:
@@ -103,8 +90,8 @@ class _Weighting:
 
     def _reduce(self, op: Op, in_prelude: bool) -> bool:
         """Handle an op that takes the rows away, if it is a sum or a mean."""
-        call = self.rewriter.call
-        if op.kind in MEANS and not op.args[0].is_static:
+        call, averages = self.rewriter.call, has(op, Trait.AVERAGES)
+        if averages and not op.args[0].is_static:
             like = self.totals.shaped_like(op.args[0])
             if like is None:
                 return False
@@ -113,16 +100,16 @@ class _Weighting:
             rows = self.whole.get(op.args[0], op.args[0])
             total = call(paddle.sum, rows, axes, keepdim=op.attrs.get("keepdim", False))
             part = call(_over_count, total, count, op.result.numel)
-        elif op.kind not in (*SUMS, *MEANS):
+        elif not averages and not has(op, Trait.SUMS):
             return False
         elif in_prelude:
             prelude = self.totals.prelude
-            counted = prelude.call(_times, op.result, prelude.feed(Feed("share"))) if op.kind in MEANS else op.result
+            counted = prelude.call(_times, op.result, prelude.feed(Feed("share"))) if averages else op.result
             self.whole[op.result] = self.totals.of(counted)
             return True
         else:
             part = self._copy(op).result
-            part = call(_times, part, self.share) if op.kind in MEANS else part
+            part = call(_times, part, self.share) if averages else part
         self.whole[op.result] = part
         self.parts.add(op.result)
         return True
@@ -134,7 +121,7 @@ class _Weighting:
             return False
         args = map_args(op.args, lambda value: self.whole.get(value, value))
         alone = len(parts) == 1 and self.local.keys().isdisjoint(op.inputs)
-        if op.kind in _ADDING and op.result.is_float:
+        if has(op, Trait.ADDITIVE) and op.result.is_float:
             listed = isinstance(op.args[0], tuple)
             terms = tuple(map(self.as_part, op.args[0] if listed else op.args))
             args = (terms, *op.args[1:]) if listed else terms
@@ -143,7 +130,7 @@ class _Weighting:
         elif op.kind in ("scale", "cast", "divide"):
             if not alone or op.args[0] is not parts[0] or not op.result.is_float:
                 return False
-        elif not alone or op.kind not in (*_LINEAR, "multiply"):
+        elif not alone or not has(op, Trait.LINEAR):
             return False
         self._carry(op, args)
         if op.kind == "scale" and (bias := op.attrs["bias"]):
