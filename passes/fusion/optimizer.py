@@ -66,4 +66,4 @@ def _swap(match: Match) -> Op | None:
 class FuseUpdate(Fusion):
     phase = "fuse"
     aliases = ("fuse_adamw", "fuse_optimizer")
-    hyperparams = ((op(" ".join(each.kind for each in _FUSED)), _swap),)
+    rules = ((op(" ".join(each.kind for each in _FUSED)), _swap),)

@@ -116,8 +116,8 @@ def test_sigterm_never_reaches_paddles_handler_which_can_deadlock():
 
 def test_a_rank_that_has_heard_of_a_failure_ends_even_in_native_code():
     code = (
-        "import ctypes; from autostrategy.comm import ending; ending._GRACE_SECONDS = 1; "
-        "ending.on_failure(0, ending.Cause(1, 'rank 1 failed')); ctypes.PyDLL(None).sleep(120)"
+        "import ctypes; from autostrategy.comm.control import shutdown; shutdown._GRACE_SECONDS = 1; "
+        "shutdown.on_failure(0, shutdown.Cause(1, 'rank 1 failed')); ctypes.PyDLL(None).sleep(120)"
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=90)
     assert done.returncode and "rank 1 failed" in done.stderr
