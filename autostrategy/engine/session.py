@@ -2,8 +2,9 @@
 
 import logging
 from collections.abc import Hashable, Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 import numpy as np
@@ -43,6 +44,15 @@ _log.propagate = False  # Paddle gives the root logger a handler with a noisy fo
 _used_optimizers: WeakSet[Any] = WeakSet()
 
 
+class _OpenBatch(NamedTuple):
+    """A batch between its backward pass and its update."""
+
+    interpreter: Interpreter
+    state: State
+    update: Update | None
+    scope: ExitStack  # the batch's span in the trace, and the deferral of swap files' failures
+
+
 class Session:
     def __init__(
         self, model: Model, optimizer: Any, strategy: Any, passes: Sequence[Pass] = (), job: World | None = None
@@ -61,6 +71,7 @@ class Session:
         self._source: Source | None = None
         self._told: set[str] = set()
         self._has_trained = False
+        self._open: _OpenBatch | None = None
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
@@ -128,6 +139,7 @@ class Session:
 
     def restore(self, source: Source) -> None:
         """Go on from other state."""
+        self._drop_open_batch()
         if self.placed and self.placed.half_updated:
             self.placed.offload_store.close()  # the disk may have no room for both
         if self.optimizer:
@@ -171,6 +183,12 @@ class Session:
 
     def run(self, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
         """One batch, with an update in "train" mode. Returns the graph's outputs for the whole batch."""
+        self.forward_backward(batch, mode, outputs)
+        return self.update()
+
+    def forward_backward(self, batch: Batch, mode: str = "train", outputs: bool = False) -> None:
+        """Compute a batch's gradients, in place of any that no update has used. Other modes only run forward."""
+        self._drop_open_batch()
         with modes.eager():
             if mode == "train" and not self._has_trained:
                 self._has_trained = True
@@ -178,7 +196,7 @@ class Session:
             rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
             micro_batches, plans = self.prepare(mode, batch, outputs)
-            trace, state = self._trace, self.state()
+            _, state = self._trace, self.state()  # a bad trace_path is refused before any work
             state.reload(None if mode == "train" else "param")
             state.round_masters()
             self._take_loaded_moments(state)
@@ -188,8 +206,22 @@ class Session:
             before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
             first = sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real)
             rows = partial(batch.rows, first) if len(micro_batches) * len(plans) > 1 else lambda _: list(batch.arrays)
-            with state.offload_store.deferring(), self.profiler.traced(mode, updates=state.counters.updates):
-                results = Interpreter(state, update, micro_batches, plans, rows).run()
+            with ExitStack() as scope:
+                scope.enter_context(state.offload_store.deferring())
+                scope.enter_context(self.profiler.traced(mode, updates=state.counters.updates))
+                interpreter = Interpreter(state, update, micro_batches, plans, rows)
+                interpreter.forward_backward()
+                self._open = _OpenBatch(interpreter, state, update, scope.pop_all())
+
+    def update(self) -> dict[str, np.ndarray]:
+        """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""
+        if self._open is None:
+            raise RuntimeError("there are no gradients to apply; each update needs a forward_backward before it")
+        (interpreter, state, update, scope), self._open = self._open, None
+        with modes.eager():
+            with scope:
+                interpreter.update()
+                results = interpreter.outputs()
             state.check_swaps(_HALF_UPDATED if update else "the batch has no result")
             if update is not None:
                 update.finish()
@@ -197,9 +229,14 @@ class Session:
                     item.after_update(state, self.compiler.context, update.skipped)
                 state.writes.settle()
                 self.grad_norm, self.skipped = update.grad_norm, update.skipped
-            if trace is not None:
-                self._extend(trace)
+            if self._trace is not None:
+                self._extend(self._trace)
             return results
+
+    def _drop_open_batch(self) -> None:
+        if self._open is not None:
+            self._open.scope.close()
+            self._open = None
 
     def catch_up(self) -> None:
         """Take over what the user has written since the last batch. Every rank must call it."""

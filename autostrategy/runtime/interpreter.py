@@ -55,8 +55,8 @@ class Interpreter:
     def _share(self, micro_batch: MicroBatch) -> float:
         return micro_batch.size / self._samples[micro_batch.group] if micro_batch.real else 1.0
 
-    def run(self) -> dict[str, np.ndarray]:
-        """The whole batch's outputs, on every rank."""
+    def forward_backward(self) -> None:
+        """The schedule's actions, which outside training are forward passes alone."""
         self._count_totals()
         stage = self._axes.stage
         actions = self._schedule.actions(len(self._contexts), self._training)[stage]
@@ -65,10 +65,16 @@ class Interpreter:
                 (self._compute if action.peer is None else self._transfer)(action)
         for peer in {action.peer for action in actions if action.peer is not None and "send" in action.kind}:
             self._axes.link(stage, peer).flush()
+
+    def update(self) -> None:
+        """The optimizer's ops, from the gradients that `forward_backward` left."""
         frame = Frame(self._plans[0].graph, self._contexts[-1])
-        for op in self._plans[0].update(stage):
+        for op in self._plans[0].update(self._axes.stage):
             with self._profiler.traced(op.kind, bucket=op.attrs.get("bucket")):
                 routines.run_primitive(op, frame)
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        """Those of the whole batch. Every rank must ask."""
         return self._outputs.combined()
 
     def _compute(self, action: Action) -> None:
