@@ -1,17 +1,16 @@
 """Writes this machine's figures as JSON to the file that it is given."""
 
-import importlib
 import json
 import sys
 from pathlib import Path
 
-from autostrategy.utils import host
+from autostrategy.utils import blas, host
 
 _BUSY = 0.15
 
 
 def main(path: Path) -> None:
-    importlib.import_module("autostrategy.auto")  # tunes the BLAS, as for training
+    blas.tune()  # as for training, and before Paddle is loaded
     from autostrategy.backend import modes
     from autostrategy.calibrate import ops
     from autostrategy.comm import world

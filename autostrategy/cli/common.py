@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autostrategy.errors import StrategyError
-from autostrategy.utils import limits
+from autostrategy.utils import blas, limits
 
 if TYPE_CHECKING:
     from autostrategy.strategy import Strategy
@@ -75,4 +75,4 @@ def require_paddle() -> None:
         )
         sys.exit(BAD_INPUT)
     os.environ.setdefault("GLOG_minloglevel", "2")
-    importlib.import_module("autostrategy.auto")  # tunes the BLAS, and quiets Paddle's import
+    blas.tune()

@@ -2,11 +2,11 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import cache, reduce
+from functools import reduce
 from itertools import groupby
-from typing import Any, Literal, get_origin
+from typing import Any, Literal
 
 from pydantic import PrivateAttr
 
@@ -34,7 +34,7 @@ from autostrategy.strategy.parallelism import (
     SPOptimizationConfig,
 )
 from autostrategy.strategy.parsing import dump
-from autostrategy.strategy.section import Rules, Section, section_type, subsection
+from autostrategy.strategy.section import Rules, Section, defaults_of, subsection
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, located
 from autostrategy.strategy.values import inert, setting, show
 from autostrategy.utils import limits
@@ -143,13 +143,13 @@ class Strategy(Section):
     def changed(self) -> dict[str, Any]:
         """The fields that differ from their defaults, as plain data under dotted names."""
         values = self.to_dict()
-        current = {path: reduce(dict.__getitem__, path.split("."), values) for path in _defaults()}
-        return {path: value for path, value in current.items() if value != _defaults()[path]}
+        current = {path: reduce(dict.__getitem__, path.split("."), values) for path in defaults_of(Strategy)}
+        return {path: value for path, value in current.items() if value != defaults_of(Strategy)[path]}
 
     def assigned(self, defaults: bool = False) -> dict[str, Any]:
         """The fields that were set, even to their defaults, as plain data under dotted names. Or else all."""
         tree, found = self.to_dict() if defaults else self._explicit(), {}
-        for path in _defaults():
+        for path in defaults_of(Strategy):
             with suppress(KeyError):
                 found[path] = reduce(dict.__getitem__, path.split("."), tree)
         return found
@@ -183,7 +183,7 @@ class Strategy(Section):
             if name:
                 from autostrategy.strategy.convert import translate
 
-                tree, notes = translate(name, run, problems)
+                tree, notes = translate(name, run, Strategy, problems)
                 problems.raise_any()  # our rules would only mislead about half a conversion
                 run = [tree]
                 self._notes += tuple(map(printable, notes))
@@ -224,17 +224,4 @@ def _overlap(field: str, section: str) -> bool:
 
 def field_paths() -> list[str]:
     """The dotted name of every field that is not a section. A list or dict of groups counts as one."""
-    return list(_defaults())
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    def leaves(kind: type[Section], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, field in kind.model_fields.items():
-            inner = section_type(field.annotation)
-            if inner and get_origin(field.annotation) is None:
-                yield from leaves(inner, f"{prefix}{name}.")
-            else:
-                yield prefix + name, field.default
-
-    return dict(leaves(Strategy, ""))
+    return list(defaults_of(Strategy))

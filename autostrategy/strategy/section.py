@@ -32,6 +32,7 @@ class Section(BaseModel):
 
     _spellings: ClassVar[dict[str, str]] = {}  # other accepted names of fields
     _path: str = PrivateAttr("")
+    _root: type[Section] = PrivateAttr()  # the outermost section, where `_path` starts
     _places: dict[str, Place] = PrivateAttr({})
 
     def __init__(self, config: Mapping[str, Any] | None = None, **fields: Any) -> None:
@@ -47,7 +48,7 @@ class Section(BaseModel):
                 "__pydantic_private__": {"_path": "", "_places": {}},
             }
         )
-        self._move_to("")
+        self._move_to("", type(self))
         for given in (config, fields or None):
             if given is not None:
                 self.from_dict(given)
@@ -141,13 +142,13 @@ class Section(BaseModel):
             problems.add(node.place, path, f"expected {shape}, got {show(node.plain())}")
             return
         elif isinstance(value, list):
-            value = [kind()._move_to(f"{path}.{index}") for index in range(len(node.value))]
+            value = [kind()._move_to(f"{path}.{index}", self._root) for index in range(len(node.value))]
             for item, child in zip(value, node.value):
                 item._apply(child, problems)
         else:
             for key, child in node.value.items():
                 if not isinstance(value.get(key), kind):
-                    value[key] = kind()._move_to(f"{path}.{key}")
+                    value[key] = kind()._move_to(f"{path}.{key}", self._root)
                 value[key]._apply(child, problems)
         self._store(name, value, node.place)
 
@@ -169,7 +170,7 @@ class Section(BaseModel):
             for key in list(value) if isinstance(value, dict) else range(len(value)):
                 checked = fresh[str(key) if isinstance(value, dict) else key]
                 if isinstance(checked, Section) and type(value[key]) is type(checked):
-                    value[key]._move_to(checked._path)  # kept, for its line numbers
+                    value[key]._move_to(checked._path, self._root)  # kept, for its line numbers
                 else:
                     value[key] = checked
         for _, child in self._children():
@@ -201,21 +202,19 @@ class Section(BaseModel):
         return result
 
     def _blank(self) -> Section:
-        return type(self)()._move_to(self._path)
+        return type(self)()._move_to(self._path, self._root)
 
-    def _move_to(self, path: str) -> Section:
-        self._path = path
+    def _move_to(self, path: str, root: type[Section]) -> Section:
+        self._path, self._root = path, root
         for name, child in self._children():
-            child._move_to(self._dotted(name))
+            child._move_to(self._dotted(name), root)
         return self
 
     def _dotted(self, name: str) -> str:
         return f"{self._path}.{name}" if self._path else name
 
     def _unknown(self, name: str) -> str:
-        from autostrategy.strategy.root import field_paths
-
-        fields, paths = type(self).model_fields, field_paths()
+        fields, paths = type(self).model_fields, defaults_of(self._root)
         if self._dotted(name) in paths and "." in name:
             head, rest = name.split(".", 1)
             return f'unknown field; nest "{rest}" under "{head}"'
@@ -233,6 +232,19 @@ def section_type(hint: Any) -> type[Section] | None:
     """The section class that a field holds, alone or in a list or dict; None for a plain value."""
     kind = get_args(hint)[-1] if get_origin(hint) in (list, dict) else hint
     return kind if get_origin(kind) is None and issubclass(kind, Section) else None
+
+
+@cache
+def defaults_of(kind: type[Section]) -> dict[str, Any]:
+    """The default of every field that is not a section, at any depth, under its dotted name."""
+    found: dict[str, Any] = {}
+    for name, field in kind.model_fields.items():
+        inner = section_type(field.annotation)
+        if inner and get_origin(field.annotation) is None:
+            found |= {f"{name}.{path}": default for path, default in defaults_of(inner).items()}
+        else:
+            found[name] = field.default
+    return found
 
 
 @cache

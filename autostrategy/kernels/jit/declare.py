@@ -10,12 +10,12 @@ import functools
 import inspect
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from autostrategy.kernels.jit import machine_code
+from autostrategy.kernels.jit.definitions import Array, Function, Helper, Parameter
 from autostrategy.kernels.views import FLOAT32, address
 
 # C-contiguous arrays, by rank and by whether the kernel writes to them.
@@ -28,18 +28,6 @@ Doubles: TypeAlias = np.ndarray
 # An address, then the distance in elements between neighbours along each axis.
 Strided2: TypeAlias = tuple[int, ...]
 Strided4: TypeAlias = tuple[int, ...]
-
-Function = Callable[..., Any]
-
-
-class Array(NamedTuple):
-    dtype: np.dtype
-    ndim: int
-    written: bool = False
-
-
-# An array, the length of a tuple of integers, or the dtype of a number.
-Parameter: TypeAlias = Array | int | str
 
 _PARAMETERS: dict[str, Parameter] = {
     "In1": Array(FLOAT32, 1),
@@ -57,27 +45,6 @@ _PARAMETERS: dict[str, Parameter] = {
 _SUCCESS = (0, -2)  # numba's two codes for a return
 
 
-@dataclass(frozen=True)
-class Helper:
-    """A function that only kernels call."""
-
-    function: Function
-    inlined: bool = False
-
-
-@dataclass(frozen=True)
-class Instruction:
-    """A function that emits LLVM code where a kernel calls it, without its first argument, the builder.
-
-    Each letter of `roles` says what an argument arrives as, and `result` what is returned: a vector, a pointer, an
-    index, a float or nothing.
-    """
-
-    emit: Function
-    roles: str
-    result: str
-
-
 def helper(function: Function) -> Any:
     return Helper(function)
 
@@ -85,10 +52,6 @@ def helper(function: Function) -> Any:
 def inline(function: Function) -> Any:
     """Like `helper`, but always inlined, which keeps vectors in registers."""
     return Helper(function, inlined=True)
-
-
-def instruction(roles: str, result: str) -> Callable[[Function], Any]:
-    return lambda emit: Instruction(emit, roles, result)
 
 
 def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., None]:

@@ -20,7 +20,7 @@ from autostrategy.utils.cache_lock import cache_lock
 ENTRY = "kernel"
 
 # The modules whose code is compiled into other modules' kernels.
-_SHARED = ("declare", "numba_compiler", "machine_code", "vector", "elementary", "tiles", "softmax")
+_SHARED = ("declare", "definitions", "numba_compiler", "machine_code", "vector", "elementary", "tiles", "softmax")
 _HERE = Path(__file__).parents[1]
 _LONGEST_COMPILE_SECONDS = 60
 

@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from autostrategy.kernels.jit import machine_code
-from autostrategy.kernels.jit.declare import Array, Function, Helper, Instruction, Parameter
+from autostrategy.kernels.jit.definitions import Array, Function, Helper, Instruction, Parameter
 from autostrategy.kernels.jit.vector import FLOATS, LANES, repeat
 
 # Kernels allocate nothing, so they do without numba's runtime.

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from autostrategy.kernels.jit.declare import instruction
+from autostrategy.kernels.jit.definitions import instruction
 
 LANES = 16
 

@@ -6,6 +6,7 @@ from autostrategy.strategy import formats
 from autostrategy.strategy.convert import accelerate, deepspeed, fleetx, neox, paddlenlp, vision
 from autostrategy.strategy.convert.conversion import Conversion
 from autostrategy.strategy.convert.layers import joined
+from autostrategy.strategy.section import Section
 from autostrategy.strategy.tree import Node, Problems
 
 _CONVERTERS: dict[str, Callable[[Conversion], None]] = {
@@ -20,9 +21,9 @@ _CONVERTERS: dict[str, Callable[[Conversion], None]] = {
 }
 
 
-def translate(name: str, layers: list[Node], problems: Problems) -> tuple[Node, list[str]]:
-    """The strategy's tree and the notes for a config in the format `name`, given after its bases."""
+def translate(name: str, layers: list[Node], schema: type[Section], problems: Problems) -> tuple[Node, list[str]]:
+    """A tree of `schema`'s fields, and the notes, for a config in the format `name`, given after its bases."""
     notes: list[str] = []
-    config = Conversion(name, joined(name, layers, problems, notes), problems)
+    config = Conversion(name, joined(name, layers, problems, notes), schema, problems)
     _CONVERTERS[name](config)
     return config.result, notes + config.notes()

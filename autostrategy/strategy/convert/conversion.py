@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from autostrategy.strategy.root import Strategy
-from autostrategy.strategy.section import value_type
+from autostrategy.strategy.section import Section, value_type
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, located, nearest
 from autostrategy.strategy.values import ValueType, show
 
@@ -28,8 +27,8 @@ def is_auto(node: Node | None) -> bool:
 
 
 class Conversion:
-    def __init__(self, name: str, root: Node, problems: Problems) -> None:
-        self.name = name
+    def __init__(self, name: str, root: Node, schema: type[Section], problems: Problems) -> None:
+        self.name, self.schema = name, schema
         self.result = Node({}, root.place)
         self._root = root
         self.problems = problems
@@ -41,7 +40,7 @@ class Conversion:
 
     def include(self, name: str, root: Node) -> "Conversion":
         """The conversion of a config in the format `name` that this one refers to, into the same strategy."""
-        inner = Conversion(name, root, self.problems)
+        inner = Conversion(name, root, self.schema, self.problems)
         inner.result = self.result
         self._included.append(inner)
         return inner
@@ -83,13 +82,13 @@ class Conversion:
         """Give each field in `table` the value of its key, if that has one."""
         for key, field in table.items():
             key, field = _join(within, key), _join(into, field)
-            value = self._value(key, value_type(*_owner(field)))
+            value = self._value(key, value_type(*_owner(self.schema, field)))
             if value not in (None, []):
                 self.put(field, value, key)
 
     def put(self, field: str, value: Any, key: str) -> None:
         """Set `field`, blaming `key`'s line for it. False is left out where it is the default."""
-        owner, name = _owner(field)
+        owner, name = _owner(self.schema, field)
         if value is False and owner.model_fields[name].default is False:
             return
         place, section = self.place(key), self.result
@@ -263,9 +262,9 @@ def _order(place: Place) -> tuple[str, int]:
     return place.source, place.line or 0
 
 
-def _owner(field: str) -> tuple[Any, str]:
+def _owner(schema: type[Section], field: str) -> tuple[Any, str]:
     *sections, name = field.split(".")
-    owner: Any = Strategy
+    owner: Any = schema
     for section in sections:
         owner = owner.model_fields[section].annotation
     return owner, name

@@ -61,7 +61,7 @@ def _formula(config: Conversion) -> str | None:
 
 def _entry(config: Conversion, item: Node) -> tuple[str, Conversion]:
     """The class of one of `schedulers`, which is its tag or its name, and its settings."""
-    settings = Conversion(config.name, item, Problems())
+    settings = Conversion(config.name, item, config.schema, Problems())
     return item.tag.lstrip("!") or str(code.given(settings, "name")), settings
 
 
