@@ -60,8 +60,8 @@ class ShardingConfig(Section):
 
 
 class GradientMergeConfig(Section):
-    enable: bool = setting(False, "Accumulate gradients over micro-batches of the batch before each update.")
-    k_steps: int = setting(1, "Pieces into which each batch is split.", ge=1, limit=limits.MICRO_BATCHES)
+    enable: bool = setting(False, "Accumulate gradients over micro-batches before each update.")
+    k_steps: int = setting(1, "Micro-batches into which each batch is split.", ge=1, limit=limits.MICRO_BATCHES)
     avg: bool = setting(True, "Average the micro-batches' gradients; false sums them.")
 
 
