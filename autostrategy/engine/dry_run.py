@@ -9,11 +9,11 @@ from itertools import pairwise
 from typing import Any
 
 from autostrategy.backend import modes
+from autostrategy.comm import launched
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.cost.estimator import RankEstimate
 from autostrategy.cost.preview import Preview
 from autostrategy.cost.timing import Times, Timing
-from autostrategy.engine import listing
 from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
@@ -36,14 +36,17 @@ class DryRun(Preview):
         self,
         session: Session,
         batch: Batch,
-        world_size: int,
+        world_size: int | None,
         rank: int | None,
         device: str | None,
         mode: str | None = None,
         timed: bool = False,
     ) -> None:
-        """It calibrates this machine only if `timed`, or if the strategy asks for that or for the planner."""
-        world_size = limits.check_world_size(world_size)
+        """Without a `world_size` it is for the ranks of the launch.
+
+        It calibrates this machine only if `timed`, or if the strategy asks for that or for the planner.
+        """
+        world_size = limits.check_world_size(launched()[1] if world_size is None else world_size)
         if world_size < 1 or not 0 <= (rank or 0) < world_size:
             raise StrategyError(f"there is no rank {rank or 0} in a world of {world_size}; ranks count from 0")
         self.rank, self.printer = rank, Printer()
@@ -131,9 +134,6 @@ class DryRun(Preview):
             and {"name": self.cost_model.cluster.name, "estimate": self.cost_model.is_estimate},
             "ranks": self.ranks(),
         }
-
-    def text(self, diff: bool = False, pir: bool = False) -> str:
-        return listing.text(self, diff, pir)
 
     def diffs(self) -> Iterator[tuple[str, list[str]]]:
         """Each pass that changed the graph, and its unified diff."""

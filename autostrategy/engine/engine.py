@@ -14,9 +14,8 @@ from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
-from autostrategy.comm import launched
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine import offload, script
+from autostrategy.engine import listing, offload, script
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import SharedBatches
@@ -81,8 +80,7 @@ class Engine:
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        size = launched()[1] if world_size is None else world_size
-        return DryRun(self._session, Batch.of(inputs, labels), size, rank, device).text(diff, pir)
+        return listing.text(DryRun(self._session, Batch.of(inputs, labels), world_size, rank, device), diff, pir)
 
     def fit(
         self,

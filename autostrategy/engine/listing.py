@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from autostrategy.backend.lower import executor
 from autostrategy.compiler.plan import Routine
+from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph import Graph
 from autostrategy.graph.mesh import DATA, PIPELINE
 from autostrategy.graph.printer import show_type
@@ -13,11 +13,8 @@ from autostrategy.schedule import draw
 from autostrategy.utils.sizes import show_bytes, show_seconds
 from autostrategy.utils.terminal import printable, show_name
 
-if TYPE_CHECKING:
-    from autostrategy.engine.dry_run import DryRun
 
-
-def text(run: "DryRun", diff: bool, pir: bool) -> str:
+def text(run: DryRun, diff: bool = False, pir: bool = False) -> str:
     parts: list[Iterable[str]] = [_diffs(run)] if diff else []
     parts += [_program(run, pir), _overview(run), _table(run)]
     if run.mesh.pp > 1:
@@ -26,7 +23,7 @@ def text(run: "DryRun", diff: bool, pir: bool) -> str:
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
 
 
-def _overview(run: "DryRun") -> Iterator[str]:
+def _overview(run: DryRun) -> Iterator[str]:
     own = run.micro_batches[run.mesh.index(run.rank or 0, DATA)]
     sizes = " or ".join(map(str, sorted({micro_batch.size for micro_batch in own}, reverse=True)))
     yield f"# mesh {run.mesh} on {run.device}: this rank takes {len(own)} x {sizes} of {run.samples} samples"
@@ -35,13 +32,13 @@ def _overview(run: "DryRun") -> Iterator[str]:
     yield from (f"{name:<{width}}  {change}" for name, change in changes)
 
 
-def _diffs(run: "DryRun") -> Iterator[str]:
+def _diffs(run: DryRun) -> Iterator[str]:
     changes = run.changes()
     for name, lines in run.diffs():
         yield from (f"# pass {show_name(name)}: {printable(changes[name])}", *lines, "")
 
 
-def _program(run: "DryRun", pir: bool) -> Iterator[str]:
+def _program(run: DryRun, pir: bool) -> Iterator[str]:
     rank = run.rank or 0
     plan, stage = run.plan(rank), run.mesh.index(rank, PIPELINE)
     graph, printer = plan.graph, run.printer
@@ -72,7 +69,7 @@ def _program(run: "DryRun", pir: bool) -> Iterator[str]:
         yield f"# {bucket}: {bucket.numel} x {bucket.dtype}{'' if bucket.trainable else ', frozen'}: {listed}"
 
 
-def _pir(run: "DryRun", graph: Graph, routine: Routine) -> Iterator[str]:
+def _pir(run: DryRun, graph: Graph, routine: Routine) -> Iterator[str]:
     for step in routine.steps:
         if step.ops[0].primitive:
             yield run.printer.op(graph, step.ops[0])
@@ -81,7 +78,7 @@ def _pir(run: "DryRun", graph: Graph, routine: Routine) -> Iterator[str]:
             yield f"{writes} = run({reads}) {str(executor.lower(step.ops, step.inputs, step.outputs)).rstrip()}"
 
 
-def _table(run: "DryRun") -> Iterator[str]:
+def _table(run: DryRun) -> Iterator[str]:
     rows = [["rank", "peak", "params", "grads", "optimizer", "activations", "sent", "bubble", "offloaded"]]
     for rank, figures in run.figures().items():
         *sizes, bubble = asdict(figures).values()

@@ -13,9 +13,8 @@ from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
-from autostrategy.comm import launched
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine import offload, script
+from autostrategy.engine import listing, offload, script
 from autostrategy.engine.batch import Batch, as_array
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.engine.export import export
@@ -53,8 +52,7 @@ class Trainer:
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        size = launched()[1] if world_size is None else world_size
-        return DryRun(self._session, _batch(self._session, feed), size, rank, device).text(diff, pir)
+        return listing.text(DryRun(self._session, _batch(self._session, feed), world_size, rank, device), diff, pir)
 
     @property
     def strategy(self) -> Strategy:

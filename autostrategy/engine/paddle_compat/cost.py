@@ -3,7 +3,6 @@
 from typing import Any
 
 from autostrategy.backend.capture.programs import ProgramModel
-from autostrategy.comm import launched
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.engine.runner import Runner
@@ -30,7 +29,7 @@ def predicted_cost(runner: Runner, inputs: Any, labels: Any, mode: str | None, w
         raise ModelError("this engine has a static program and no model; use the dry_run of auto.parallelize")
     batch = runner.signature.blank(mode) if inputs is None else Batch.of(inputs, labels)
     batch = batch.without_labels() if mode == "predict" else batch
-    run = DryRun(runner.session, batch, world_size or launched()[1], None, None, mode, timed=True)
+    run = DryRun(runner.session, batch, world_size or None, None, None, mode, timed=True)
     assert run.cost_model is not None and run.seconds is not None
     ranks = run.ranks()
     cost = Cost((1000 * run.seconds, max(rank["peak_bytes"] for rank in ranks)))
