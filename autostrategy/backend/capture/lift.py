@@ -14,6 +14,7 @@ from autostrategy.graph import Const, Meta, Op, Value
 from autostrategy.graph.annotation import ANNOTATION, SHARD
 from autostrategy.graph.dtypes import ITEMSIZE
 from autostrategy.graph.ir import DETACH, LOAD, STORE, Call, flatten
+from autostrategy.graph.ops import TABLE
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CONTROL = re.compile(r"^[^#]*\b(if|elif|while|for|cond|while_loop)\b")
@@ -130,6 +131,8 @@ class Lifter:
                 self.ops.append(Op(ANNOTATION.kind, args, (), {}, ANNOTATION, **place))
             return
         outs = tuple(self._result(op, result) for result in op.results())
+        if kind in TABLE and (scratch := TABLE[kind].scratch):  # as bytes, so that nothing casts them
+            outs = tuple(out.like(dtype="uint8") if index in scratch else out for index, out in enumerate(outs))
         if kind == "assign_out_" and self._scope:  # a copy, which later readers of the target get
             template = copy_template()
             self.ops.append(Op("assign", args[:1], outs, template.attrs, template, **place))

@@ -18,6 +18,7 @@ class Row(NamedTuple):
     flops: Callable[[Op], float] | None = None
     low_ports: tuple[int, int] | None = None  # if it mixes types: how many first operands and results amp may narrow
     scale: int | None = None  # the operand that is a norm's scale; its bias comes next
+    scratch: tuple[int, ...] = ()  # the results that only its gradient can read, whatever type Paddle says they have
 
 
 _MOVES = T.COPIES | T.GRADIENT_COPIES
@@ -65,7 +66,7 @@ _ROWS = {
     "dot": Row(traits=T.SUMS),
     "fused_gemm_epilogue linear_v2": Row(traits=T.LOW_PRECISION, flops=flops.linear),
     "flash_attn": Row(traits=T.LOW_PRECISION | T.RANDOM, flops=flops.attention, low_ports=(5, 2)),
-    "rnn": Row(traits=T.RANDOM, flops=flops.rnn),
+    "rnn": Row(traits=T.RANDOM, flops=flops.rnn, scratch=(1, 3)),
     # Convolutions, pooling and resizing
     "conv2d": Row(_CONV, zeros.either, _CONVOLVES | T.SPLITS_GRADIENTS, flops.convolution),
     "conv3d depthwise_conv2d": Row(

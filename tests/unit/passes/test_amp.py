@@ -65,6 +65,22 @@ def test_float16_stays_within_rounding_of_float32(task, level):
     assert_same_update(task, found, trained(task, {}, sizes=(8,)), "float16")
 
 
+class Recurrent(nn.Layer):
+    def __init__(self, kind):
+        super().__init__()
+        self.stem, self.cells, self.head = nn.Linear(4, 6), kind(6, 6, num_layers=2), nn.Linear(6, 5)
+
+    def forward(self, x):
+        return self.head(self.cells(self.stem(x))[0][:, -1])
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, nn.SimpleRNN])
+def test_a_recurrent_layers_scratch_space_is_not_cast(kind):
+    task = Task(lambda: Recurrent(kind), features(3, 4))
+    found = trained(task, amp("float16", "o2", init_loss_scaling=1024), sizes=(8,))
+    assert_same_update(task, found, trained(task, {}, sizes=(8,)), "float16")
+
+
 def test_merge_and_recompute_agree_with_amp_alone():
     strategy = amp("bfloat16", "o2", use_master_grad=True)
     alone = trained(GPT_TASK, strategy, sizes=(5,))
