@@ -40,9 +40,10 @@ def save(session: Stateful, folder: Path, more: Mapping[str, Any]) -> None:
         with _undoing_draws(session, source):
             return {name: shards.write(folder / name, entries, (more.get("serial", 0), source.counters.updates))}
 
-    with modes.eager(), locked(group, folder):
+    with modes.eager():
         session.catch_up()
-        source = session.source
+        source = session.source  # it may refuse, and then no folder is made
+    with modes.eager(), locked(group, folder):
         token = on_first(group, what, begin)
         try:
             written = {name: line for lines in on_all(group, what, write) for name, line in lines.items()}
