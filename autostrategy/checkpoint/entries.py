@@ -15,6 +15,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.shards import Entry, Part
 from autostrategy.graph import Member
 from autostrategy.graph.dtypes import ITEMSIZE, widened
+from autostrategy.graph.mesh import REPLICA
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
 from autostrategy.runtime.state.training_state import State
@@ -59,7 +60,7 @@ def _whole(name: str, slot: str, tensor: Tensor) -> Entry:
 def _bucketed(state: State, bucket_state: BucketState) -> Iterator[Entry]:
     axes = state.axes
     # Replicas hold the same range, so each writes a share of it.
-    replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
+    replica, replicas = axes.index(REPLICA), len(axes.ranks(REPLICA))
     start, stop = (
         bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas for r in (replica, replica + 1)
     )

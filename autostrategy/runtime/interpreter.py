@@ -8,6 +8,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
+from autostrategy.graph.mesh import DATA
 from autostrategy.runtime import routines
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.optim.update import Update
@@ -127,7 +128,7 @@ class Interpreter:
                 counted = [tensors.to_numpy(frame[value]).ravel() for value in plan.prelude.reports.values()]
                 sums[rows[ctx.micro_batch.group]] += np.concatenate(counted)
         shared = tensors.from_numpy(sums)
-        self._axes.group("dp").all_reduce(shared, "the totals that the loss divides by")
+        self._axes.group(DATA).all_reduce(shared, "the totals that the loss divides by")
         sums = tensors.to_numpy(shared)
         for ctx in self._contexts:
             parts = np.split(sums[rows.get(ctx.micro_batch.group, 0)], np.cumsum([value.numel for value in shapes]))

@@ -9,6 +9,7 @@ from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.graph import Output
 from autostrategy.graph.dtypes import widened
+from autostrategy.graph.mesh import WORLD
 from autostrategy.runtime.mesh_groups import MeshGroups
 
 
@@ -35,7 +36,7 @@ class Outputs:
             self._parts[name].append(array)
 
     def combined(self) -> dict[str, np.ndarray]:
-        group, found = self._axes.group("world"), {}
+        group, found = self._axes.group(WORLD), {}
         if self._sums:
             flat = tensors.from_numpy(np.concatenate([total.ravel() for total in self._sums.values()]))
             group.all_reduce(flat, "the sum of the losses")

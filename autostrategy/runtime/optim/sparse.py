@@ -11,6 +11,7 @@ import paddle
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
+from autostrategy.graph.mesh import WORLD
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, advanced
 from autostrategy.runtime.state.training_state import State
 
@@ -39,7 +40,7 @@ class SparseRows:
         """Every rank must call it, after the last micro-batch."""
         if names := list(filter(self._matter, tables)):
             own = [np.unique(np.concatenate(self._seen[name])) for name in names]
-            ranks = self._state.axes.group("world").gather_arrays(own, "the gather of the rows that were looked up")
+            ranks = self._state.axes.group(WORLD).gather_arrays(own, "the gather of the rows that were looked up")
             for name, parts in zip(names, zip(*ranks)):
                 self.rows[name] = self._local(name, np.unique(np.concatenate(parts)))
 

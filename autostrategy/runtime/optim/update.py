@@ -10,6 +10,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import LossScaling
+from autostrategy.graph.mesh import REPLICA, WORLD
 from autostrategy.runtime.optim import arithmetic
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers
 from autostrategy.runtime.optim.sparse import SparseRows, update_elements
@@ -59,7 +60,7 @@ class Update:
         """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
         self._note_idle_lazy_mode()
         axes = self._state.axes
-        replica, replicas = axes.index("replica"), len(axes.ranks("replica"))
+        replica, replicas = axes.index(REPLICA), len(axes.ranks(REPLICA))
         squares: dict[str, float] = defaultdict(float)
         for bucket_state in self._buckets:
             bucket_state.wait()
@@ -100,7 +101,7 @@ class Update:
 
     def _summed(self, rows: list[dict[str, float]], what: str) -> np.ndarray:
         sums = tensors.from_numpy(np.array([[row.get(name, 0.0) for name in self._names] for row in rows]))
-        self._state.axes.group("world").all_reduce(sums, what)
+        self._state.axes.group(WORLD).all_reduce(sums, what)
         return tensors.to_numpy(sums)
 
     def _clip(self, norms: dict[str, float]) -> None:
@@ -140,7 +141,7 @@ class Update:
             for name, param, grad, moments in self._parts(bucket_state, weights_too=False):
                 hyper = self._hyperparams[name]
                 arithmetic.lamb_moments(hyper, arithmetic.regularized(hyper, param, grad, self._scales[name]), moments)
-                if self._state.has_first_copy(name) and self._state.axes.index("replica") == 0:
+                if self._state.has_first_copy(name) and self._state.axes.index(REPLICA) == 0:
                     direction = arithmetic.lamb_direction(hyper, param, moments, self._powers(name))
                     sums = kernels.sums_of_squares([param, direction])
                     weights[name] += sums[0]

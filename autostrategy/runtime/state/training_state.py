@@ -12,7 +12,7 @@ from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Shard
-from autostrategy.graph.mesh import PIPELINE, SHARD
+from autostrategy.graph.mesh import PIPELINE, SHARD, WORLD
 from autostrategy.graph.storage import TILE, Offload
 from autostrategy.runtime import collectives
 from autostrategy.runtime.mesh_groups import MeshGroups
@@ -85,7 +85,7 @@ class State(Source):
     def check_swaps(self, outcome: str) -> None:
         """Every rank must call it. All raise if a swap file has failed on any."""
         if self.layout.storage.staging:
-            self.offload_store.agree(self.axes.group("world"), outcome)
+            self.offload_store.agree(self.axes.group(WORLD), outcome)
 
     def offload(self, wanted: Callable[[BucketState, str], bool], offload: Offload) -> None:
         """Move the slots that are `wanted` off the device. They can still be read."""

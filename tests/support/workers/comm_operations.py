@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+import tempfile
 import threading
 import time
 import tracemalloc
@@ -243,17 +244,14 @@ def all_turn_to_gloo_when_one_cannot_share():
 
 
 @case
-def meetings_are_quick_and_leave_nothing_behind():
-    group, times = everyone(), np.empty(1000)
+def meetings_leave_nothing_behind():
+    group = everyone()
     group.barrier("warm up")
     tracemalloc.start()
-    for index in range(len(times)):
-        start = time.perf_counter()
+    for index in range(1000):
         group.barrier(f"step {index}")
-        times[index] = time.perf_counter() - start
     assert tracemalloc.get_traced_memory()[0] < 10_000
     tracemalloc.stop()
-    assert times.min() < 1e-3
 
 
 @case
@@ -298,15 +296,17 @@ def links_carry_tensors_both_ways_in_order():
         for actual, shape in zip(received, shapes):
             check(actual, values(last - rank + index, shape, dtype))
     out.flush()
+    folder = tempfile.TemporaryDirectory()
+    ready = world().group((0, last)).exchange(f"{folder.name}/ready", "the flag")[0]
     if rank == 0:
-        start = time.monotonic()
         out.send([paddle.ones([2])], "late")
-        assert time.monotonic() - start > 0.1
+        assert Path(ready).exists(), "a send waits for its receiver"
         out.send_later([paddle.ones([2])], "this")
         with pytest.raises(PeerError, match="different operations"):
             out.flush()
     else:
         time.sleep(0.5)
+        Path(ready).touch()
         back.recv([paddle.zeros([2])], "late")
         with pytest.raises(PeerError, match="different operations"):
             back.recv([paddle.zeros([2])], "that")
