@@ -1,11 +1,14 @@
 """The progress bar: one line that redraws on a terminal, plain lines elsewhere."""
 
 import os
-import shutil
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
 
 from autostrategy.comm import launched
 from autostrategy.utils.terminal import show_name
@@ -19,12 +22,23 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
+def _live_line() -> Live | None:
+    """A line that redraws, if there is a terminal. A launched rank writes to a file, which the launcher copies."""
+    if not sys.stdout.isatty() and os.environ.get("AUTOSTRATEGY_TERMINAL") != "1":
+        return None
+    console = Console(force_terminal=True, force_interactive=True, force_jupyter=False)
+    if console.is_dumb_terminal:
+        return None
+    # No thread and no stand-ins for the streams, as data workers are forked from this process.
+    return Live(console=console, auto_refresh=False, redirect_stdout=False, redirect_stderr=False)
+
+
 class Progress:
     def __init__(self, title: str, steps: int | None, later_steps: int, log_freq: int, verbose: int) -> None:
         """`later_steps` follow this pass over the data, and count towards the time left."""
         self._title, self._steps, self._later, self._log_freq = title, steps, later_steps, max(log_freq, 1)
         self._silent = not verbose or launched()[0] != 0
-        self._redraws = sys.stdout.isatty() or os.environ.get("AUTOSTRATEGY_TERMINAL") == "1"
+        self._live = None if self._silent else _live_line()
         self._since = time.perf_counter()
         self._drawn_at = 0.0
         self._is_first = True
@@ -44,7 +58,7 @@ class Progress:
             if self._steps:
                 parts.append(f"{_clock((self._steps - step + self._later) * elapsed / self._timed_steps)} left")
         self._unshown = "  ".join(parts)
-        if now - self._drawn_at > _REDRAW_SECONDS if self._redraws else self._is_first or step % self._log_freq == 0:
+        if now - self._drawn_at > _REDRAW_SECONDS if self._live else self._is_first or step % self._log_freq == 0:
             self._drawn_at = now
             self._show()
         if self._is_first:
@@ -54,13 +68,15 @@ class Progress:
         if not self._steps:
             return f"step {step}"
         filled = _BAR * step // self._steps
-        bar = f"[{'=' * filled}{' ' * (_BAR - filled)}] " if self._redraws else ""
+        bar = f"[{'=' * filled}{' ' * (_BAR - filled)}] " if self._live else ""
         return f"{bar}step {step}/{self._steps}"
 
     def _show(self) -> None:
-        if self._unshown is not None and self._redraws:
-            width = shutil.get_terminal_size((120, 24)).columns - 1
-            print(f"\r{self._unshown[:width]}\x1b[K", end="", flush=True)
+        if self._unshown is not None and self._live:
+            if not self._live.is_started:
+                self._live.start()
+                self._live.console.show_cursor()  # a rank that is killed could not bring it back
+            self._live.update(Text(self._unshown, no_wrap=True, overflow="crop"), refresh=True)
         elif self._unshown is not None:
             print(self._unshown, flush=True)
         self._unshown = None
@@ -71,5 +87,5 @@ class Progress:
     def __exit__(self, *error: object) -> None:
         """End the line, so that what is printed next, a traceback too, starts on its own."""
         self._show()
-        if self._redraws and not self._is_first:
-            print(flush=True)
+        if self._live:
+            self._live.stop()

@@ -7,10 +7,10 @@ import shutil
 import sys
 import textwrap
 import types
-from pathlib import Path
 
 import numpy as np
 import paddle
+import psutil
 import pytest
 from paddle import nn
 from paddle.distributed.fleet import auto as stock
@@ -92,6 +92,7 @@ def test_progress_is_plain_lines_or_one_line_that_redraws(capsys, monkeypatch):
     assert [re.fullmatch(line, text)[1] for text in later] == ["2", "4", "5"]
     engine.fit(DATA, batch_size=2, verbose=0)
     assert not capsys.readouterr().out
+    monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     engine.fit(DATA, batch_size=2)
     out = capsys.readouterr().out
@@ -283,11 +284,10 @@ def test_bad_arguments_are_named(options, message):
         engine_for().fit(**{"train_data": DATA, **options})
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_memory_is_flat_over_5000_updates():
     def measure():
         gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096, sys.getallocatedblocks()
+        return psutil.Process().memory_info().rss, sys.getallocatedblocks()
 
     model = nn.Linear(7, 5)
     engine = auto.Engine(model, MLP_TASK.loss, warm_adamw(model), paddle.metric.Accuracy())
