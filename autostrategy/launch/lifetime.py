@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import psutil
 
-    from autostrategy.launch.watchdog import Process, Watchdog
+    from autostrategy.launch.watchdog import Process
 
 # Variables that only a launcher sets, for its ranks. One that a user may set by hand, such as RANK, would tie a
 # script to the shell that started it. Slurm ends the tasks of a step by itself.
@@ -21,13 +21,13 @@ _PADDLE_MARK = "PADDLE_BACKUP_ENV_PATH"
 _OTHER_MARKS = ("TORCHELASTIC_RUN_ID", "OMPI_COMM_WORLD_NODE_RANK", "MPI_LOCALRANKID")
 _PADDLE_LAUNCHERS = {"paddle.distributed.launch", "paddle.distributed.fleet.launch", "fleetrun"}
 
-_watchdog: Watchdog | None = None
+_is_watched = False
 
 
 def follow_launcher() -> None:
     """If a launcher started this process, see that it ends with that launcher. Other processes are left alone."""
-    global _watchdog
-    if _watchdog or "PADDLE_TRAINER_ID" not in os.environ or sys.platform != "linux":
+    global _is_watched
+    if _is_watched or "PADDLE_TRAINER_ID" not in os.environ or sys.platform != "linux":
         return
     from autostrategy.launch.watchdog import Process, Watchdog
 
@@ -35,7 +35,8 @@ def follow_launcher() -> None:
     if launcher:
         notice = f"autostrategy: rank {os.environ['PADDLE_TRAINER_ID']} was ended because its launcher had gone\n"
         # Wrappers go first, or they would run their next command.
-        _watchdog = Watchdog(launcher, [*wrappers, Process.of(os.getpid())], notice)
+        Watchdog(launcher, [*wrappers, Process.of(os.getpid())], notice).detach()
+        _is_watched = True
 
 
 def restore_sigterm() -> None:

@@ -67,6 +67,10 @@ class Watchdog:
                 check=True,
             )
 
+    def detach(self) -> None:
+        """Leave the line to the kernel, which closes it as this process ends: the watchdog's cue to look."""
+        self._line.detach()
+
     def join(self) -> None:
         """Wait for the watchdog to exit, after its last target has."""
         with self._line, contextlib.suppress(OSError):
