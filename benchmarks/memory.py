@@ -2,7 +2,7 @@
 
     python benchmarks/memory.py [sharding] [offload] [presets] [--only PRESET ...]
 
-Exits with status 1 if a target is missed. Resident memory is read from /proc, so it needs Linux.
+Exits with status 1 if a target is missed. Peak resident memory is read from /proc, so it needs Linux.
 """
 
 import argparse
@@ -16,6 +16,8 @@ from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
+
+import psutil
 
 from autostrategy.launch.local import launch
 from autostrategy.models import recipe
@@ -34,8 +36,9 @@ def weight_heavy(width, batch_size):
 MODELS = {"sharding": weight_heavy(512, 4), "offload": weight_heavy(832, 2), "presets": recipe("gpt-tiny")}
 
 
-def resident(field):
-    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field))
+def peak_resident():
+    """psutil has no figure for the peak."""
+    line = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     return 1024 * int(line.split()[1])
 
 
@@ -56,7 +59,7 @@ def measure(model_name, strategy, lazy=False):
 
     logging.getLogger("autostrategy").setLevel(logging.ERROR)
     gc.collect()
-    chosen, job, before, idle = MODELS[model_name], world(), allocated(), resident("VmRSS")
+    chosen, job, before, idle = MODELS[model_name], world(), allocated(), psutil.Process().memory_info().rss
     with paddle.LazyGuard() if lazy else nullcontext():
         model = chosen.build()
     engine = auto.Engine(model, chosen.loss(), chosen.optimizer(model), strategy=strategy)
@@ -65,7 +68,7 @@ def measure(model_name, strategy, lazy=False):
     for _ in range(3):
         sent = job.sent_bytes
         engine.step(inputs, labels)
-    found = {"peak": peak_bytes() - before, "kept": allocated() - before, "resident": resident("VmHWM") - idle}
+    found = {"peak": peak_bytes() - before, "kept": allocated() - before, "resident": peak_resident() - idle}
     predicted = DryRun(engine._session, Batch.of(inputs, labels), job.size, job.rank, None).figures()[job.rank]
     return found | asdict(predicted) | {"sent": job.sent_bytes - sent, "parameters": parameters}
 

@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import psutil
 
 from autostrategy import auto
 from autostrategy.backend import tensors
@@ -30,8 +31,9 @@ STRATEGIES = {"plain": {}, "recompute": RECOMPUTE, "amp o1": O1, "amp o2": O2, "
 MOST_MEMORY, MOST_TIME = 0.25, 1.4
 
 
-def resident(field: str) -> int:
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+def peak_resident() -> int:
+    """psutil has no figure for the peak."""
+    return 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def trainer(name: str, *sizes: int) -> auto.Engine:
@@ -43,10 +45,10 @@ def trainer(name: str, *sizes: int) -> auto.Engine:
 def memory(name: str) -> dict[str, float]:
     # A toy model loads the libraries first, which belong to the idle process.
     trainer(name, 8, 2, 2, 4).step(INPUTS[:2, :4], LABELS[:2, :4])
-    idle, engine = resident("VmRSS"), trainer(name)
+    idle, engine = psutil.Process().memory_info().rss, trainer(name)
     for _ in range(2):
         engine.step(INPUTS, LABELS)
-    return {"allocator": tensors.peak_bytes(), "resident": resident("VmHWM") - idle}
+    return {"allocator": tensors.peak_bytes(), "resident": peak_resident() - idle}
 
 
 def seconds(names: list[str], updates: int) -> dict[str, float]:

@@ -8,7 +8,6 @@ import functools
 import math
 import os
 import socket
-import struct
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+import psutil
 from paddle.base import core as typed_core
 from paddle.base import framework
 
@@ -92,13 +92,11 @@ def _send_at_once(host: str, port: int) -> None:
     Its client writes a request in three parts, so each would wait 40 ms for an acknowledgement, and
     connecting four ranks would take a second.
     """
-    libc, wanted = ctypes.CDLL(None), struct.pack("!H", port) + socket.inet_aton(host)
-    with contextlib.suppress(FileNotFoundError):
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            peer, length = ctypes.create_string_buffer(16), ctypes.c_uint(16)
-            if libc.getpeername(descriptor, peer, ctypes.byref(length)) == 0 and peer.raw[2:8] == wanted:
-                on = ctypes.c_int(1)
-                libc.setsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_NODELAY, ctypes.byref(on), 4)
+    libc, on = ctypes.CDLL(None), ctypes.c_int(1)
+    with contextlib.suppress(psutil.Error, OSError):
+        for connection in psutil.Process().net_connections("tcp4"):
+            if connection.raddr == (host, port):
+                libc.setsockopt(connection.fd, socket.IPPROTO_TCP, socket.TCP_NODELAY, ctypes.byref(on), 4)
 
 
 def create_process_group(store: Store, rank: int, size: int, group_id: int) -> ProcessGroup:

@@ -18,6 +18,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 from autostrategy.launch.watchdog import Process, Watchdog
 
 TIMED_OUT = 124
@@ -64,8 +66,8 @@ def launch(argv: list[str], nproc: int, timeout: float | None = None, env: Mappi
         finally:
             job.stop()
         if job.process.returncode:
-            return _explain(job, output.buckets)
-        sys.stdout.write(output.buckets)
+            return _explain(job, output.held)
+        sys.stdout.write(output.held)
         return 0
 
 
@@ -115,6 +117,7 @@ class Job:
     def __init__(self, command: Sequence[str], environment: Mapping[str, str], folder: Path) -> None:
         self.folder = folder
         self._ranks: dict[int, Process] = {}
+        self._next_search = 0.0
         with open(folder / "launcher.log", "wb") as log:
             self.process = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=subprocess.STDOUT
@@ -123,15 +126,19 @@ class Job:
         self._watchdog = Watchdog(Process.of(os.getpid()), [Process.of(self.process.pid)])
 
     def running(self) -> bool:
-        if self.process.poll() is not None:
-            return False
-        # Ranks have sessions of their own, and could not be found once the launcher had died.
-        with contextlib.suppress(OSError):
-            pid = self.process.pid
-            for child in map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split()):
-                if child not in self._ranks:
-                    self._ranks[child] = Process.of(child)
-        return True
+        if time.monotonic() >= self._next_search:
+            self._find_ranks()
+        return self.process.poll() is None
+
+    def _find_ranks(self) -> None:
+        """Ranks have sessions of their own, and could not be found once the launcher had died."""
+        start = time.monotonic()
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                for child in psutil.Process(self.process.pid).children():
+                    self._ranks.setdefault(child.pid, Process.of(child.pid))
+        # psutil reads every process of the host, which must not take the ranks' cores.
+        self._next_search = start + min(100 * (time.monotonic() - start), 1)
 
     def survivors(self) -> list[int]:
         """The ranks that are still alive."""
@@ -140,12 +147,13 @@ class Job:
     def stop(self) -> None:
         """End the launcher and its ranks, gently at first."""
         try:
-            if self.running():
+            self._find_ranks()
+            if self.process.poll() is None:
                 self.process.terminate()
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     self.process.wait(5)
         finally:
-            self.running()
+            self._find_ranks()
             self.process.kill()
             self.process.wait()
             for pid in self.survivors():
@@ -165,7 +173,7 @@ class _Output:
     """Copies a growing log to standard output. A native stack trace and what follows it are `held`."""
 
     def __init__(self, path: Path) -> None:
-        self.buckets = ""
+        self.held = ""
         self._path, self._offset = path, 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
@@ -175,12 +183,12 @@ class _Output:
             data = log.read()
             self._offset += len(data)
             text = _NOISE.sub("", self._decoder.decode(data))
-            if self.buckets:
-                self.buckets += text
+            if self.held:
+                self.held += text
                 return
             trace = _STACK_TRACE.search(text)
             if trace and "FatalError: `" in text[trace.start() :]:
-                text, self.buckets = text[: trace.start()], text[trace.start() :]
+                text, self.held = text[: trace.start()], text[trace.start() :]
             sys.stdout.write(text)
             sys.stdout.flush()
 

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import psutil
 import pytest
 from launching import WORKERS
 
@@ -63,9 +64,13 @@ def test_progress_reaches_a_terminal_and_a_signal_ends_the_ranks(number, status)
     assert not is_running(int(shown.split()[0]))
 
 
+def test_a_rank_leaves_nothing_unclosed(capfd):
+    assert launch(["-W", "default", "-c", "import autostrategy; print('done')"], 1, timeout=100) == 0
+    assert capfd.readouterr().out == "done\n"
+
+
 def is_running(pid):
     try:
-        with open(f"/proc/{pid}/cmdline") as command:
-            return bool(command.read())
-    except OSError:
+        return psutil.Process(int(pid)).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
         return False

@@ -7,10 +7,10 @@ import tempfile
 import threading
 import time
 import tracemalloc
-from pathlib import Path
 
 import numpy as np
 import paddle
+import psutil
 import pytest
 
 from autostrategy.comm import PeerError, launched, world
@@ -194,8 +194,7 @@ def a_host_sends_no_more_than_is_counted():
 
     def transmitted():
         everyone().barrier("measure")
-        with open("/proc/net/dev") as table:
-            count = sum(int(line.split()[9]) for line in table if line.split()[0] == "veth0:")
+        count = psutil.net_io_counters(pernic=True)["veth0"].bytes_sent
         everyone().barrier("measured")
         return count
 
@@ -217,7 +216,7 @@ def a_host_sends_no_more_than_is_counted():
 
 def segments_made_by_a_sum(thread):
     def mapped():
-        return Path("/proc/self/maps").read_text().count("/memfd:autostrategy-")
+        return sum("/memfd:autostrategy-" in each.path for each in psutil.Process().memory_maps(grouped=False))
 
     before, mine = mapped(), paddle.ones([5000])
     everyone(thread).all_reduce(mine, "reduce")
