@@ -93,6 +93,32 @@ def test_a_head_whose_values_are_zero_goes_with_an_open_sequence_length(tmp_path
     assert gathers(graph) == 0
 
 
+class Between(nn.Layer):
+    def __init__(self, function, width):
+        super().__init__()
+        self.first, self.function, self.last = nn.Linear(4, 8), function, nn.Linear(width, 2)
+
+    def forward(self, x):
+        return self.last(self.function(self.first(x)))
+
+
+@pytest.mark.parametrize(
+    "function, width, kept",
+    [
+        (lambda x: paddle.concat([x, x.tanh()], 1), 8, 4),
+        (lambda x: paddle.concat([x, x.exp()], 1), 8, 8),
+        (lambda x: paddle.add(*paddle.split(paddle.concat([x, x], 1), 2, 1)), 8, 4),
+        (lambda x: x.reshape([-1, 4]), 4, 2),
+        (lambda x: x.sum(-1, keepdim=True), 1, 1),
+    ],
+    ids=["joined", "joined with ones", "split", "folded into the rows", "summed"],
+)
+def test_zero_features_are_followed_beside_an_open_length(tmp_path, function, width, kept):
+    model = masked(Between(function, width), {"first.weight": np.s_[:, ::2], "first.bias": np.s_[::2]})
+    arrays, _ = shrunk(model, floats(3, 5, 4), tmp_path, open_axes=2)
+    assert (arrays["first.weight"].shape[1], arrays["last.weight"].shape[0]) == (4, kept)
+
+
 @pytest.mark.parametrize("build", [lambda: GPT(16, 16, 2, 1, 6), lambda: Llama(16, 16, 4, 2, 1, 6)])
 def test_rows_that_are_zero_anywhere_change_no_output(tmp_path, build):
     model = build()
