@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from autostrategy.graph import Op, Shard, Value
 
-from .factors import PARTIAL, OpSharding, can_pad, solve
+from .layouts import PARTIAL, OpSharding, can_pad, solve
 from .regions import Blocked, Choices, Region
 from .vocabulary import by_class
 

@@ -12,7 +12,7 @@ from autostrategy.graph.mesh import TENSOR
 from autostrategy.graph.ops import operands, ports
 from autostrategy.graph.primitives import collectives
 
-from .factors import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type
+from .layouts import PARTIAL, REPLICATE, SHARED, Layout, OpSharding, local_type
 from .regions import Choices
 from .rules import emit_local, has_rule, shardings_through
 

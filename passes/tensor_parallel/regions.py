@@ -8,7 +8,7 @@ from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ops import Factor, FactorKind, operands, ports
 
-from .factors import PARTIAL, OpSharding, cut_at, cuts, solve
+from .layouts import PARTIAL, OpSharding, cut_at, cuts, solve
 from .rules import divisible_factors, shardings_through
 
 

@@ -11,7 +11,7 @@ from autostrategy.graph.mesh import TENSOR
 from autostrategy.graph.ops import Factor, FactorKind, Trait, factors_of, has, row_of
 from autostrategy.graph.ops.rules import slice_bounds
 
-from .factors import OpSharding, solve
+from .layouts import OpSharding, solve
 from .vocabulary import cross_entropy, look_up
 
 

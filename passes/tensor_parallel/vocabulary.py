@@ -15,7 +15,7 @@ from autostrategy.graph.mesh import TENSOR
 from autostrategy.graph.ops import Dim, Factor
 from autostrategy.runtime.context import ExecutionContext
 
-from .factors import REPLICATE, OpSharding, solve
+from .layouts import REPLICATE, OpSharding, solve
 
 _LOWEST_LOGIT = -64.0  # below the largest, where Paddle's own kernel clips
 _BLOCK = 256
