@@ -7,6 +7,7 @@ import tempfile
 import threading
 import time
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import paddle
