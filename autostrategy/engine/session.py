@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Hashable, Sequence
 from contextlib import ExitStack
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -36,6 +36,10 @@ from autostrategy.utils.terminal import printable
 
 _HALF_UPDATED = "the weights are half updated, so they can be neither used nor saved; load a checkpoint to go on"
 
+_NOT_IN_OPTIMIZER = (
+    "the optimizer's state_dict() lacks the moments, which the engine keeps; to go on from them later, use the "
+    "engine's save() and load()"
+)
 _log = logging.getLogger("autostrategy")
 _log.addHandler(logging.lastResort or logging.StreamHandler())
 _log.propagate = False  # Paddle gives the root logger a handler with a noisy format
@@ -263,6 +267,9 @@ class Session:
                 "to carry them over, save() from that engine and load() into this one"
             )
         _used_optimizers.add(self.optimizer.user)
+        if any(hyper.moments for hyper in hyperparams.values()):
+            # Not a method, or the optimizer would keep this session alive.
+            self.optimizer.watch_exports(cache(partial(_log.warning, "autostrategy: %s", _NOT_IN_OPTIMIZER)))
 
     def _extend(self, trace: Trace) -> None:
         try:

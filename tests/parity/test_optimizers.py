@@ -274,3 +274,15 @@ def test_lazy_adamw_steps_only_the_rows_that_were_looked_up():
 def test_lazy_mode_leaves_dense_tables_to_the_usual_update_and_says_so(kind, capsys):
     assert_matches(tables(False), {}, lambda m: kind(0.05, epsilon=1e-3, parameters=m.parameters(), lazy_mode=True))
     assert "lazy_mode has no effect" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "warnings"), [("Adam", 1), ("Momentum", 1), ("SGD", 0)])
+def test_the_optimizers_own_state_dict_says_what_it_lacks(kind, warnings, capsys):
+    model = MLP_TASK.build()
+    optimizer = getattr(paddle.optimizer, kind)(0.01, parameters=model.parameters())
+    engine = auto.Engine(model, MLP_TASK.loss, optimizer)
+    for batch in MLP_TASK.batches([4, 4]):
+        engine.step(*batch)
+    assert not capsys.readouterr().err
+    assert optimizer.state_dict() == optimizer.state_dict() == {}
+    assert capsys.readouterr().err.count("state_dict() lacks the moments") == warnings

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -88,6 +89,16 @@ def parameters_of(optimizer: Any) -> list[Any]:
     return grouped or list(optimizer._parameter_list or ())
 
 
+class _Watched(defaultdict[str, dict[str, Tensor]]):
+    """An optimizer's accumulators. Its state_dict() asks for their number first, and its step() never does."""
+
+    on_export: Callable[[], None]
+
+    def __len__(self) -> int:
+        self.on_export()
+        return super().__len__()
+
+
 class Optimizer:
     def __init__(
         self, optimizer: Any, weights: Mapping[str, Weight], adopt: Callable[[Any], Weight | None] = lambda _: None
@@ -159,6 +170,12 @@ class Optimizer:
     def takes_rows(self) -> bool:
         """Whether it can matter to the update which rows a sparse gradient has."""
         return isinstance(self.user, paddle.optimizer.Adam) or (self._kind == "adamw" and not self.is_opaque)
+
+    def watch_exports(self, on_export: Callable[[], None]) -> None:
+        """Call this whenever the user's optimizer is asked for its state, which lacks what the engine keeps."""
+        watched = _Watched(dict, self.user._accumulators.items())
+        watched.on_export = on_export
+        self.user._accumulators = watched
 
     def was_loaded(self) -> bool:
         """Whether the user's set_state_dict() has run since the last call."""
