@@ -42,6 +42,16 @@ class Generators:
         snapshots.set_generators(states)
 
 
+def counters(dataset: Any) -> dict[str, int | float]:
+    """The attributes within its reach that are numbers, by their paths."""
+    return {
+        f"{path}.{name}".partition(".")[2]: part
+        for path, each in _reachable((dataset,))
+        for name, part in _parts(each).items()
+        if type(part) in (int, float) and part == part
+    }
+
+
 def _state(each: Any) -> Any:
     kind = type(each)  # isinstance would wake a lazy proxy
     if issubclass(kind, np.random.Generator):

@@ -2,7 +2,7 @@
 
 import numbers
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
@@ -37,19 +37,31 @@ def eagerly(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class Batches:
-    def __init__(self, source: Source, steps: int | None = None, team: Team | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        steps: int | None = None,
+        team: Team | None = None,
+        note: Callable[[str], None] = lambda text: None,
+    ) -> None:
         """A pass ends after `steps`. The ranks of a `team` divide the reading."""
         check_counts(steps=steps, sample_split=source.split)
-        self.source, available = source, source.length()
+        self.source, self._most_steps, self._note = source, steps, note
+        self.measure()
+        self._reader = WorkerReader(source, source.workers, team) if source.workers else Reader(source, team)
+
+    def measure(self) -> None:
+        """Find the length of the next pass. A dataset or a sampler may change it between epochs."""
+        available = self.source.length()
         if available == 0:
             raise ModelError("the dataset is empty; give it at least one sample")
-        self.steps = self._own_steps = min(filter(None, (steps, available)), default=None)
+        self.steps = self._own_steps = min(filter(None, (self._most_steps, available)), default=None)
         self._is_cut_short = self.steps != available
-        self._reader = WorkerReader(source, source.workers, team) if source.workers else Reader(source, team)
 
     @contextmanager
     def opened(self, step: int = 0) -> Iterator[Iterator[Batch]]:
         """One pass, from the batch with that number. No worker outlives it."""
+        self.measure()
         # Only reading again brings a stream, a sampler and the workers' generators to where they were.
         jump = step if self.source.loader is None and isinstance(self.source.sampler, InOrder) else 0
         with closing(self._pass(jump)) as own:
@@ -71,8 +83,9 @@ class Batches:
 
     def _order(self, sampler: Iterator[Indices]) -> Iterator[Indices]:
         yield from islice(sampler, self._own_steps)
-        if not self._is_cut_short:
-            next(sampler, None)  # some count their epochs after the last batch
+        # Some samplers count their epochs after the last batch.
+        if not self._is_cut_short and next(sampler, None) is not None:
+            self._note("the sampler has more batches than its __len__ says, and a pass ends there; correct its __len__")
 
     def skip_passes(self, count: int) -> None:
         """Bring a sampler that has state of its own to where that many passes would leave it."""

@@ -4,12 +4,13 @@ from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from typing import Any
 
-from autostrategy.backend.data.generators import Generators
+from autostrategy.backend.data.generators import Generators, counters
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
 from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
 from autostrategy.engine.data.team import Team
+from autostrategy.utils.terminal import show_name
 
 Pass = Generator[Batch, None, None]
 
@@ -54,9 +55,13 @@ class Reader:
                 yield self._divided(self._team, read, work, generators)
 
     def _divided(self, team: Team, read: _Samples, work: Assignment, generators: Generators) -> Batch:
-        before = generators.with_global()
+        before, changed = generators.with_global(), []
         if work.probes:  # most random transforms show with the first sample, when nothing must be undone
+            counts = counters(self._source.dataset)
             read.at([0])
+            changed = [
+                name for name, count in counters(self._source.dataset).items() if counts.get(name, count) != count
+            ]
             if any(team.exchange(generators.with_global() != before)):
                 return self._giving_up(team, "draws random numbers", read.whole())
         keeps_rows = self._source.stacks and team.may_keep_rows
@@ -82,6 +87,11 @@ class Reader:
             return self._giving_up(team, "gives other samples for the same index", team.from_rank(0, read.whole()))
         if rows.differ(reports, "layout"):
             return read.whole()
+        if changed:
+            team.note(
+                f"the dataset changes its {show_name(changed[0])} as it is read, and each rank reads only a part; "
+                "if the samples depend on that number, derive it from the index or the epoch instead"
+            )
         if keeps_rows:
             return OwnRows.out_of(batch, len(read.indices))
         return self._source.batch(samples.gathered(team.data_parallel, packed))

@@ -114,7 +114,10 @@ class SharedBatches(Batches):
         source = source_of(dataset, split, self._shares.size, collate_fn)
         if source.workers and source.workers.persist:
             session.note("a DataLoader's persistent workers start anew for each pass, and draw on from where they were")
-        super().__init__(source, steps, self._shares.team(may_keep_rows=True))
+        super().__init__(source, steps, self._shares.team(may_keep_rows=True), session.note)
+
+    def measure(self) -> None:
+        super().measure()
         self.steps = self._shares.steps(self.steps)
 
     @contextmanager

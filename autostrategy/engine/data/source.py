@@ -15,6 +15,7 @@ from autostrategy.backend.data.loaders import Workers
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
 from autostrategy.errors import ModelError
+from autostrategy.utils import limits
 
 Indices = Sequence[Any]
 
@@ -76,6 +77,7 @@ def source_of(data: Any, split: int | None, size: int | None, collate_fn: Callab
         return collate_fn(chunk[0]) if collate_fn else chunk[0]
 
     if isinstance(data, paddle.io.DataLoader):
+        limits.WORKERS.check(int(data.num_workers), "num_workers", error=ModelError)
         source = Source(data, single, split, None, loader=data, collate_fn=collate_fn)
         return _of_loader(source) if loaders.is_plain(data) else source
     collate = single if size is None else collate_fn or samples.collate

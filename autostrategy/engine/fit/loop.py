@@ -124,12 +124,14 @@ class Fit:
             self.valid.skip_passes(sum("val_step" in logs for logs in self.at.history))
 
     def _train(self) -> None:
-        at, steps, epochs = self.at, self.batches.steps, self.options.epochs
+        at, epochs = self.at, self.options.epochs
         log_freq, verbose = self.options.log_freq, 0 if self.notify.show_progress else self.options.verbose
         self.notify("train_begin", {})
         self.notify.restore(at.callbacks)
         logs: Logs = at.history[-1] if at.history else {}
         while at.epoch < epochs and not at.stopped and not self.host.stop_training:
+            self.batches.measure()
+            steps = self.batches.steps
             epoch, later = at.epoch, (epochs - at.epoch - 1) * (steps or 0)
             with Progress(f"epoch {epoch + 1}/{epochs}", steps, later, log_freq, verbose) as progress:
                 is_whole = self._epoch(progress)

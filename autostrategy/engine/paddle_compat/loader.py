@@ -60,7 +60,7 @@ class Loader:
                 raise ModelError("the dataset is smaller than one batch; lower batch_size, or pass drop_last=False")
             loader = paddle.io.DataLoader(source.dataset, batch_sampler=sampler, collate_fn=source.collate, **options)
             source = replace(source, sampler=sampler, workers=Workers(loader) if loader.num_workers else None)
-        self._batches = Batches(source, steps, shares.team(may_keep_rows=False))
+        self._batches = Batches(source, steps, shares.team(may_keep_rows=False), session.note)
         self._steps = shares.steps(self._batches.steps)
 
     def _seed(self) -> list[int]:

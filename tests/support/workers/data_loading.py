@@ -41,6 +41,12 @@ def a_pipelines_stages_read_alike(name, copies):
     assert sum(reads_of_all(loader.dataset)) <= 3 * copies * (COUNT + 3)
 
 
+@case(2, counter=("shuffled", 1), given_up=("counter", 0))
+def a_dataset_that_counts_its_reads_gets_a_note_where_they_are_divided(name, notes):
+    told = fitted(KINDS[name]())._session._told
+    assert sum("changes its calls as it is read" in text for text in told) == notes
+
+
 @case(2)
 def random_transforms_are_divided_by_worker():
     make = shuffled(lambda data, index: np.random.rand(), num_workers=2)

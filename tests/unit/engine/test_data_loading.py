@@ -140,3 +140,36 @@ def test_fit_holds_its_save_dir_between_saves(tmp_path):
     statuses = []
     fitted(Data(), batch_size=COUNT, epochs=1, save_dir=tmp_path, callbacks=AfterUpdate(1, try_it))
     assert statuses == [0]
+
+
+class Growing(Data):
+    length = 4
+
+    def __len__(self):
+        return self.length
+
+
+@pytest.mark.parametrize("when", ["on_epoch_begin", "on_epoch_end"])
+@pytest.mark.parametrize("as_loader", [False, True])
+def test_each_epoch_has_the_length_that_the_dataset_has_then(when, as_loader):
+    data, grow, engine = Growing(), paddle.callbacks.Callback(), engine_for()
+    setattr(grow, when, lambda *_: setattr(data, "length", data.length + 2))
+    given = io.DataLoader(data, batch_size=2) if as_loader else data
+    engine.fit(given, batch_size=2, epochs=3, callbacks=[grow], verbose=0)
+    assert engine.updates == (3 + 4 + 5 if when == "on_epoch_begin" else 2 + 3 + 4)
+
+
+def test_a_sampler_that_is_longer_than_it_says_is_reported(capsys):
+    class Modest(io.BatchSampler):
+        def __len__(self):
+            return 2
+
+    engine = engine_for()
+    engine.fit(io.DataLoader(Data(), batch_sampler=Modest(Data(), batch_size=2)), epochs=2, verbose=0)
+    assert engine.updates == 4 and capsys.readouterr().err.count("more batches than its __len__ says") == 1
+
+
+@pytest.mark.parametrize("kind", [io.DataLoader, Subclassed])
+def test_too_many_workers_are_refused_before_any_starts(kind):
+    with pytest.raises(auto.ModelError, match="num_workers"):
+        engine_for().fit(kind(Data(), batch_size=2, num_workers=257), verbose=0)
