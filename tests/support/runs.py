@@ -9,9 +9,9 @@ from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 
 
-def engine_for(task, strategy, optimizer=sgd):
+def engine_for(task, strategy, optimizer=sgd, **options):
     model = task.build()
-    return engine_on(task, model, optimizer(model), strategy)
+    return engine_on(task, model, optimizer(model), strategy, **options)
 
 
 def dry(task, strategy, world_size=1, device=None):

@@ -19,6 +19,7 @@ from autostrategy.cost.model import OpCost
 from autostrategy.engine import listing
 from autostrategy.graph import Op, Primitive, Value
 from autostrategy.graph.analysis import flops
+from autostrategy.graph.ir import Medium
 from autostrategy.planner import machine
 from autostrategy.utils.sizes import read_bytes
 
@@ -46,6 +47,32 @@ def test_one_device_takes_its_products_over_its_rate():
 def test_traffic_takes_its_trips_round_the_ring(stage, steps, trips):
     run = predicted(merged(steps, **(sharded(stage) if stage else {})), 4, bandwidth=10**7)
     assert run.seconds == pytest.approx(ALONE / 4 + trips * WEIGHTS * 3 / 4 / 10**7, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("traits", "seconds"),
+    [
+        ({"sent": lambda op, graph, mesh: 10**6}, 10**6 / 10**7),
+        ({"medium": Medium.FILE}, 4 * 10**5 / 10**6),
+        ({"flops": lambda op: 10**7}, 10**7 / FLOPS),
+    ],
+    ids=["collective", "transfer", "product"],
+)
+def test_a_users_primitive_is_priced_by_its_traits(traits, seconds):
+    class Adds(auto.Pass):
+        phase = "schedule"
+
+        def apply(self, graph, context):
+            rewriter = context.rewriter(graph)
+            rewriter.emit(Primitive("own", print, effect=True, **traits), [], [Value((10**5,), "float32")], axis="dp")
+            rewriter.ops += graph.ops
+            return rewriter.finish()
+
+    def milliseconds(*passes):
+        strategy = {"planner": {"cluster": cluster(bandwidth=10**7, disk_bandwidth=10**6)}}
+        return engine_for(STACK, strategy, passes=passes).cost(*STACK.batches([8])[0], world_size=2).time_ms
+
+    assert milliseconds(Adds()) - milliseconds() == pytest.approx(1000 * seconds, rel=0.01)
 
 
 def test_a_group_over_several_hosts_goes_at_their_rate(tmp_path):
