@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from autostrategy import limits
 from autostrategy.backend.capture import marks
 from autostrategy.errors import ModelError
 from autostrategy.graph.annotation import MESH
-from autostrategy.utils import limits
 
 _entered: list[tuple["ProcessMesh", AbstractContextManager[None]]] = []
 _global: Any = None

@@ -5,8 +5,8 @@ import numpy as np
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.reader import Checkpoint
-from autostrategy.compression.records import treatments
 from autostrategy.compression.transforms import absmax
+from autostrategy.compression.transforms.records import treatments
 from autostrategy.compression.transforms.weights import effective
 
 

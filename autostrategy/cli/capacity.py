@@ -3,12 +3,13 @@
 import math
 from typing import TYPE_CHECKING
 
+from autostrategy import limits
 from autostrategy.cli.common import fewest_ranks
 from autostrategy.cli.subject import DEFAULT_MODEL, Subject
 from autostrategy.comm import launched
 from autostrategy.errors import ModelError
 from autostrategy.models import recipe
-from autostrategy.utils import host, limits
+from autostrategy.utils import host
 from autostrategy.utils.sizes import show_bytes
 
 if TYPE_CHECKING:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
-from autostrategy.utils import blas, limits
+from autostrategy.utils import blas
 
 if TYPE_CHECKING:
     from autostrategy.strategy import Strategy

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy import limits
 from autostrategy.cli.common import ClusterName, Device, Overrides, fewest_ranks, load_strategy, within
 from autostrategy.cli.subject import DEFAULT_MODEL, BatchSize, ModelName, Script, SeqLen, StrategyFile, Subject
-from autostrategy.utils import limits
 
 if TYPE_CHECKING:
     from autostrategy.engine.batch import Batch

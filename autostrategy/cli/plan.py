@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy import limits
 from autostrategy.cli.common import ClusterName, Device, Overrides, load_strategy, within
 from autostrategy.cli.subject import BatchSize, ModelName, Script, SeqLen, Subject
-from autostrategy.utils import limits
 from autostrategy.utils.terminal import printable
 
 if TYPE_CHECKING:

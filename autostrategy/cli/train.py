@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from autostrategy import limits
 from autostrategy.cli.capacity import check_capacity
 from autostrategy.cli.common import Overrides, fewest_ranks, load_strategy, require_paddle, within
 from autostrategy.cli.subject import DEFAULT_MODEL, BatchSize, ModelName, SeqLen, StrategyFile, Subject
 from autostrategy.comm import launched
 from autostrategy.launch.local import launch
 from autostrategy.models import recipe
-from autostrategy.utils import limits
 
 if TYPE_CHECKING:
     from autostrategy.strategy import Strategy

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import Strategy
-from autostrategy.utils import limits
 
 _FEWER = "lower gradient_merge.k_steps, pipeline.accumulate_steps or the batch size"
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.compiler.pass_manager import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
 from autostrategy.graph.mesh import DATA, PIPELINE
 from autostrategy.graph.patterns import within
 from autostrategy.strategy import Strategy
-from autostrategy.utils import limits
 from autostrategy.utils.terminal import Lines
 
 # Sections that the compiler and the engine implement themselves. Passes declare the others.

@@ -6,12 +6,12 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import sources
 from autostrategy.strategy.section import Section, subsection
 from autostrategy.strategy.tree import Place, Problems
 from autostrategy.strategy.values import setting
-from autostrategy.utils import limits
 from autostrategy.utils.sizes import read_bytes
 
 Bytes = Annotated[int, BeforeValidator(read_bytes)]

@@ -8,12 +8,12 @@ from typing import Any, ClassVar
 import numpy as np
 import paddle
 
+from autostrategy import limits
 from autostrategy.backend import tensors
 from autostrategy.backend.capture.model import Spec
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.errors import ModelError
 from autostrategy.graph.dtypes import ITEMSIZE
-from autostrategy.utils import limits
 
 
 def as_array(item: Any, name: str) -> np.ndarray:

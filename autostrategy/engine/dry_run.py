@@ -8,6 +8,7 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.comm import launched
 from autostrategy.compiler.compiler import Compiler
@@ -23,7 +24,6 @@ from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.printer import Printer
 from autostrategy.planner.machine import cost_model_for
 from autostrategy.schedule import Timeline
-from autostrategy.utils import limits
 from autostrategy.utils.terminal import show_name
 
 _ALL_RANKS_UP_TO = 16  # beyond it, one rank of each pipeline stage stands for the others

@@ -13,8 +13,8 @@ from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.compression.export import shrink, table
-from autostrategy.compression.records import KEY as COMPRESSION
 from autostrategy.compression.transforms import absmax, activations
+from autostrategy.compression.transforms.records import KEY as COMPRESSION
 from autostrategy.compression.transforms.weights import effective
 from autostrategy.engine.session import Session
 from autostrategy.engine.signature import Signature

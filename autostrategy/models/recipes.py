@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from autostrategy import limits
 from autostrategy.errors import ModelError
 from autostrategy.models.text import read_text
-from autostrategy.utils import limits
 
 if TYPE_CHECKING:
     import paddle

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autostrategy import limits
 from autostrategy.errors import ModelError
-from autostrategy.utils import host, limits
+from autostrategy.utils import host
 
 _LESS = "give --data a smaller file"
 _OR_DEFAULT = "or leave out --data to learn Python's language reference"

@@ -12,7 +12,7 @@ from typing import Any
 
 import paddle
 
-from autostrategy import __version__
+from autostrategy import __version__, limits
 from autostrategy.backend import modes
 from autostrategy.comm import launched
 from autostrategy.cost.cluster import Cluster, read_cluster
@@ -20,7 +20,7 @@ from autostrategy.cost.model import CostModel
 from autostrategy.errors import StrategyError
 from autostrategy.launch.local import launch
 from autostrategy.strategy import Strategy
-from autostrategy.utils import host, limits
+from autostrategy.utils import host
 from autostrategy.utils.cache_lock import cache_lock
 from autostrategy.utils.terminal import printable
 

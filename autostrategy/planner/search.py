@@ -12,6 +12,7 @@ from itertools import pairwise
 from math import ceil, inf
 from typing import Any, NamedTuple
 
+from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Mesh
@@ -21,7 +22,6 @@ from autostrategy.planner.model_summary import ModelSummary
 from autostrategy.planner.space import EXTRAS, VOCABULARY, Layout, Space, completed
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
-from autostrategy.utils import limits
 from autostrategy.utils.garbage_collection import collector_paused
 from autostrategy.utils.sizes import read_bytes, show_bytes
 

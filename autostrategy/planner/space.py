@@ -6,13 +6,13 @@ from itertools import product
 from math import ceil, isqrt
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.compiler.settings import TUNED, mesh_for
 from autostrategy.cost.cluster import Cluster
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
-from autostrategy.utils import limits
 
 SWAP_FOLDER = "autostrategy-swap"
 _ASKING = ("auto_mode", "planner.memory", *TUNED)

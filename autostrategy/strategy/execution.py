@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.strategy.section import Rules, Section
 from autostrategy.strategy.values import Pattern, inert, setting
-from autostrategy.utils import limits
 from autostrategy.utils.sizes import read_bytes
 
 _DTYPES = {"fp16": "float16", "float16": "float16", "bf16": "bfloat16", "bfloat16": "bfloat16"}

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
+from autostrategy import limits
 from autostrategy.strategy.section import Rules, Section, subsection
 from autostrategy.strategy.values import Index, Pattern, setting
-from autostrategy.utils import limits
 
 
 def _name_of(tensor: Any) -> Any:

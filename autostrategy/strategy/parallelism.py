@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from autostrategy import limits
 from autostrategy.strategy.section import Section
 from autostrategy.strategy.values import Index, Pattern, inert, setting
-from autostrategy.utils import limits
 
 
 class MeshConfig(Section):

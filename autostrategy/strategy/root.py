@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from pydantic import PrivateAttr
 
+from autostrategy import limits
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats, sources
 from autostrategy.strategy.compression import CompressionTrainingConfig
@@ -37,7 +38,6 @@ from autostrategy.strategy.parsing import dump
 from autostrategy.strategy.section import Rules, Section, defaults_of, subsection
 from autostrategy.strategy.tree import Node, Place, Problems, from_python, located
 from autostrategy.strategy.values import inert, setting, show
-from autostrategy.utils import limits
 from autostrategy.utils.terminal import printable
 
 

@@ -11,9 +11,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError
 
+from autostrategy.limits import INTEGER, NUMBER, Limit
 from autostrategy.strategy.parsing import scalar
 from autostrategy.strategy.tree import Node, Place, nearest
-from autostrategy.utils.limits import INTEGER, NUMBER, Limit
 
 _SWITCH_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TYPE_NAMES = {

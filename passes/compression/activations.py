@@ -8,8 +8,8 @@ import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.compiler.pass_manager import Context, register_pass
-from autostrategy.compression.records import KEY
 from autostrategy.compression.transforms.quantize import Grid, fake_quantize
+from autostrategy.compression.transforms.records import KEY
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.state.training_state import State

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from autostrategy.compiler.pass_manager import Context
-from autostrategy.compression.records import Mask, Rounding, Treatment
+from autostrategy.compression.transforms.records import Mask, Rounding, Treatment
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.compression.records import KEY
 from autostrategy.compression.transforms.quantize import highest
+from autostrategy.compression.transforms.records import KEY
 from autostrategy.runtime.state.training_state import State
 
 from .sites import Site

@@ -10,9 +10,9 @@ import paddle
 from autostrategy.backend import tensors
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.compression import records
-from autostrategy.compression.records import Mask, Treatment
+from autostrategy.compression.transforms import records
 from autostrategy.compression.transforms.quantize import highest
+from autostrategy.compression.transforms.records import Mask, Treatment
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value, Variable
 from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS
 from autostrategy.runtime.context import ExecutionContext

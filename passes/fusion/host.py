@@ -7,11 +7,11 @@ from functools import cache
 from pathlib import Path
 from typing import ClassVar
 
-from autostrategy import kernels
+from autostrategy import kernels, limits
 from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Primitive
-from autostrategy.utils import host, limits
+from autostrategy.utils import host
 from autostrategy.utils.host import THREADS
 
 from .base import Fusion

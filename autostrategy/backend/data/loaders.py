@@ -20,11 +20,11 @@ import paddle
 from paddle.base import core
 from paddle.io.dataloader.collate import default_collate_fn, default_convert_fn
 
+from autostrategy import limits
 from autostrategy.backend import tensors
 from autostrategy.backend.data.generators import Generators
 from autostrategy.backend.state import snapshots
 from autostrategy.errors import ModelError
-from autostrategy.utils import limits
 
 Result = tuple[list[np.ndarray], dict[str, Any]]  # arrays, and JSON values
 

@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.compression.records import KEY
+from autostrategy.compression.transforms.records import KEY
 from autostrategy.graph import Graph
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compression.export.shrinking import Grid
-from autostrategy.compression.records import treatment_of
 from autostrategy.compression.transforms import absmax, quantize
+from autostrategy.compression.transforms.records import treatment_of
 
 _TOLERANCE = 4e-6  # of a group's largest magnitude
 

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
+from autostrategy import limits
 from autostrategy.backend import modes
 from autostrategy.backend.data import loaders
 from autostrategy.engine.batch import Batch
@@ -16,7 +17,6 @@ from autostrategy.engine.data.source import Indices, InOrder, Source
 from autostrategy.engine.data.team import Team
 from autostrategy.engine.data.workers import WorkerReader
 from autostrategy.errors import ModelError
-from autostrategy.utils import limits
 
 
 def check_counts(**counts: Any) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import paddle
 
+from autostrategy import limits
 from autostrategy.backend.data import loaders
 from autostrategy.backend.data.generators import Generators
 from autostrategy.backend.data.loaders import Workers
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
 from autostrategy.errors import ModelError
-from autostrategy.utils import limits
 
 Indices = Sequence[Any]
 

@@ -4,8 +4,8 @@ import numpy as np
 import paddle
 import pytest
 
-from autostrategy.compression.records import Rounding
 from autostrategy.compression.transforms.quantize import Grid, fake_quantize, highest
+from autostrategy.compression.transforms.records import Rounding
 
 X = np.array([[0.9, -0.31, 0.05, -0.62], [0.13, 0.4, -1.7, 0.77]], "float32")
 DEEPSPEED = [

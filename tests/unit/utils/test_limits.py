@@ -10,13 +10,13 @@ from effects import LINEAR, engine_for, nested
 from paddle.static import InputSpec
 from paths import ROOT
 
-from autostrategy import auto
+from autostrategy import auto, limits
 from autostrategy.compiler.micro_batches import BatchSplit
 from autostrategy.cost.cluster import Cluster
 from autostrategy.graph import Mesh
 from autostrategy.planner.space import divisors
 from autostrategy.strategy import Strategy
-from autostrategy.utils import host, limits
+from autostrategy.utils import host
 
 (BATCH,) = LINEAR.batches([4])
 
