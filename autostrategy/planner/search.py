@@ -57,7 +57,7 @@ class Search:
         self.limit = read_bytes(asked) if asked else int(cluster.memory * _DEVICE_SHARE)
         self.considered = 0
         with modes.eager():
-            self._study = summary = ModelSummary(problem, strategy, world_size)
+            self._summary = summary = ModelSummary(problem, strategy, world_size)
         self._model, self.notes, self.space.splits_vocabulary = summary.model, summary.notes, summary.has_vocabulary
         self._budget = min(max(_OPS_TO_COMPILE // summary.ops, _FEWEST_TRIALS), _MOST_TRIALS)
         self._estimates: dict[Mesh, AnalyticEstimate | None] = {}
@@ -112,10 +112,10 @@ class Search:
             fields |= {f: value for f, value in self.space.fields(layout, []).items() if f in EXTRAS}
             fields |= {"mesh.mp": mesh.mp, "mesh.sp": mesh.sp, "recompute.enable": self.space.recompute is not False}
             try:
-                compiler = self._study.unannotated.compiler(Strategy(nested(fields)), mesh.size, [])
-                plan = compiler.plan(self._study.request)
+                compiler = self._summary.unannotated.compiler(Strategy(nested(fields)), mesh.size, [])
+                plan = compiler.plan(self._summary.request)
                 self._estimates[mesh] = AnalyticEstimate(
-                    plan, mesh, self._study.request.samples, self.problem.cost_model
+                    plan, mesh, self._summary.request.samples, self.problem.cost_model
                 )
             except (StrategyError, ModelError) as error:
                 self._refusals.append(error)
@@ -172,7 +172,7 @@ class Search:
     def _try(self, offer: _Offer) -> Candidate | None:
         layout, lines = offer.layout, self._lines[offer.layout.mesh]
         share = self.space.share(layout.mesh, self._model)
-        if not self._study.traced(size := ceil(share / layout.micro_batches)):
+        if not self._summary.traced(size := ceil(share / layout.micro_batches)):
             self._drop(layout.mesh, lambda other: ceil(share / other.micro_batches) == size)
             return None
         fields = self.space.fields(layout, self._exempt(layout, offer.redone))
@@ -267,7 +267,7 @@ class Search:
 
     def _refusal(self) -> Exception:
         if not self._candidates():
-            if errors := [*self._refusals, *self._study.failures.values()]:
+            if errors := [*self._refusals, *self._summary.failures.values()]:
                 return errors[0]
             return StrategyError(f"no strategy on {self.world_size} ranks keeps all that is set; set fewer fields")
         least = min(candidate.figures.peak_bytes for candidate in self._candidates()) * MARGIN

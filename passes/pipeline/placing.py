@@ -18,27 +18,25 @@ class Layout:
     """What the first graph settles for all."""
 
     chunks: Mapping[Hashable, int]  # by the keys of a Chain
-    bucket_of: Mapping[str, frozenset[int]]  # the chunks that hold each weight
+    holders: Mapping[str, frozenset[int]]  # the chunks that hold each weight
 
     @classmethod
     def of(cls, chain: Chain, chunks: Mapping[Op, int]) -> "Layout":
-        bucket_of: dict[str, frozenset[int]] = defaultdict(frozenset)
+        holders: dict[str, frozenset[int]] = defaultdict(frozenset)
         for op, chunk in chunks.items():
             for name in chain.weights[op]:
-                bucket_of[name] |= {chunk}
-        return cls({chain.keys[op]: chunk for op, chunk in chunks.items()}, dict(bucket_of))
+                holders[name] |= {chunk}
+        return cls({chain.keys[op]: chunk for op, chunk in chunks.items()}, dict(holders))
 
     def follow(self, chain: Chain) -> dict[Op, int]:
         """Each op goes where it was in the first graph, as far as its inputs and its weights allow."""
         chunks: dict[Op, int] = {}
         for unit in chain.between(chain.places):
-            bucket_of = [self.bucket_of[name] for op in unit for name in chain.weights[op] if name in self.bucket_of]
+            holders = [self.holders[name] for op in unit for name in chain.weights[op] if name in self.holders]
             sources = [chunks.get(source, 0) for op in unit for source in chain.sources(op)]
-            earliest = max([0, *sources, *map(min, bucket_of)])
+            earliest = max([0, *sources, *map(min, holders)])
             wish = max(earliest, *(self.chunks.get(chain.keys[op], 0) for op in unit))
-            fitting = (
-                [chunk for chunk in frozenset.intersection(*bucket_of) if chunk >= earliest] if bucket_of else [wish]
-            )
+            fitting = [chunk for chunk in frozenset.intersection(*holders) if chunk >= earliest] if holders else [wish]
             chunk = min(fitting, key=lambda chunk: (abs(chunk - wish), chunk), default=earliest)
             chunks.update(dict.fromkeys(unit, chunk))
         return chunks
@@ -102,9 +100,9 @@ def _lent(graph: Graph, layout: Layout, needs: _Needs, context: Context) -> dict
     """For each chunk, the weights that it sends to later ones which read them but do not hold them."""
     lent: dict[int, list[tuple[Value, int]]] = defaultdict(list)
     for name, variable in graph.variables.items():
-        bucket_of = layout.bucket_of.get(name)
-        for chunk in sorted(needs[variable.value].keys() - bucket_of) if bucket_of else ():
-            home = max(home for home in layout.bucket_of[name] if home < chunk)
+        holders = layout.holders.get(name)
+        for chunk in sorted(needs[variable.value].keys() - holders) if holders else ():
+            home = max(home for home in layout.holders[name] if home < chunk)
             lent[home].append((variable.value, chunk))
             context.note(
                 f"pipeline: {name} is held by stage {home}, where the first batch read it, but this mode or shape "

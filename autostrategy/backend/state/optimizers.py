@@ -1,4 +1,4 @@
-"""Reading the user's optimizer as one update rule per weight."""
+"""Reading the user's optimizer as the hyperparameters of each weight."""
 
 import copy
 import re
@@ -141,7 +141,7 @@ class Optimizer:
 
     def refresh(self) -> None:
         """Read the settings as they are now, as eager Paddle does on every step."""
-        hyperparams = {weight.name: hyper for weight, hyper in self._read_rules()}
+        hyperparams = {weight.name: hyper for weight, hyper in self._read_hyperparams()}
         is_opaque = any(hyper.kind == "other" for hyper in hyperparams.values())
         if self.hyperparams and is_opaque != self.is_opaque:
             raise ModelError(
@@ -158,7 +158,7 @@ class Optimizer:
             self.train_like(name, like)
 
     def train_like(self, name: str, like: str) -> None:
-        """Give a weight that a pass has added the rule of one of the model's, now and after each change."""
+        """Give a weight that a pass has added the hyperparameters of one of the model's, now and after each change."""
         self._likes[name] = like
         self.hyperparams[name] = self.hyperparams.get(like) or next(iter(self.hyperparams.values()))
 
@@ -191,7 +191,7 @@ class Optimizer:
             self._known[_key(param)] = weight
         return self._known[_key(param)]
 
-    def _read_rules(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
+    def _read_hyperparams(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
         groups = _groups(self.user)
         plain = {"params": parameters_of(self.user) or self._every, "grad_clip": self.user._grad_clip}
         for number, group in enumerate(groups or [plain]):
@@ -199,13 +199,13 @@ class Optimizer:
             if groups and self._kind != "other":
                 settings = copy.copy(self.user)
                 settings._update_param_group(group)
-            shared = replace(self._shared_rule(settings), clip=_clip(group.get("grad_clip"), number))
-            made: dict[_Own, ParamHyperparams] = {}  # this runs before every update, and most weights have equal rules
+            shared = replace(self._of_group(settings), clip=_clip(group.get("grad_clip"), number))
+            made: dict[_Own, ParamHyperparams] = {}  # this runs before every update, and most weights are alike
             for param in group["params"]:
                 own = self._own(settings, param)
-                yield self._weight_of(param), made.get(own) or made.setdefault(own, _rule(shared, own))
+                yield self._weight_of(param), made.get(own) or made.setdefault(own, _of_weight(shared, own))
 
-    def _shared_rule(self, settings: Any) -> ParamHyperparams:
+    def _of_group(self, settings: Any) -> ParamHyperparams:
         """What the weights of a group have in common."""
         if self._kind in ("sgd", "other"):
             return ParamHyperparams(self._kind, lazy=bool(getattr(settings, "_lazy_mode", False)))
@@ -322,7 +322,7 @@ class Optimizer:
         return self._twin
 
 
-def _rule(shared: ParamHyperparams, own: _Own) -> ParamHyperparams:
+def _of_weight(shared: ParamHyperparams, own: _Own) -> ParamHyperparams:
     hyper = replace(shared, clip=shared.clip if own.clips else None, densifies=own.regularizer is not None)
     if shared.kind == "other" or own.regularizer not in (None, L1Decay, L2Decay):
         return replace(hyper, kind="other")

@@ -73,7 +73,7 @@ def update_elements(
     rate: float,
     powers: Powers,
 ) -> None:
-    """As `kernels.update`, for a gradient that has only these elements. A lazy rule leaves the others as they are.
+    """As `kernels.update`, for a gradient that has only these elements. Lazy mode leaves the others as they are.
 
     Paddle's sparse Adam on a CPU has two habits: it corrects the bias with the next update's powers, and it leaves
     epsilon uncorrected for the rows that have no gradient.

@@ -164,7 +164,7 @@ class Conversion:
                     if child.value and not isinstance(child.value, dict) and key not in self._read:
                         self._remarks.setdefault(f"not converted: {reason}", {})[key] = child.place
                 elif self._is_open(key) and not self._refused_as_typo(key, child, closed):
-                    bucket_of = self._bucket_of(key.split(".")[-1])
+                    bucket_of = self._homes(key.split(".")[-1])
                     why = f"{self.name} reads it only as {bucket_of[0]}" if closed and len(bucket_of) == 1 else reason
                     # In a long list of the script's own keys, one that the user relies on would go unseen.
                     suspects = {} if closed else _suspects(key, child)
@@ -205,7 +205,7 @@ class Conversion:
                 entries[name] = self._pruned(child, f"{key}.{name}", without)
         return Node(entries, node.place)
 
-    def _bucket_of(self, name: str) -> list[str]:
+    def _homes(self, name: str) -> list[str]:
         """The keys and blocks called `name` that were looked for."""
         paths = [key.split(".") for key in self._read]
         return sorted({".".join(path[: path.index(name) + 1]) for path in paths if name in path})

@@ -84,13 +84,13 @@ def test_a_bounded_tensor_is_the_same_memory_with_the_same_type(dtype, shape):
 @pytest.mark.parametrize("length", [1, 2, 5, 6, 7, 13, 40])
 @pytest.mark.parametrize("start", [0, 3, 5])
 def test_padding_is_left_out_wherever_the_pieces_end(start, length):
-    bucket_state = np.arange(5 * 3 * 2).reshape(5, 3, 2)
+    held = np.arange(5 * 3 * 2).reshape(5, 3, 2)
     part = Part("w", "param", "int64", (5, 5, 2), start, 27, axis=1, ranges=[(3, 5)])
-    pieces = np.split(bucket_state.ravel()[start:27], range(length, 27 - start, length))
-    found, unpadded = entries._without_padding(part, lambda: pieces, bucket_state.shape)
-    expected = [index for index in bucket_state[:, :2].ravel() if start <= index < 27]
+    pieces = np.split(held.ravel()[start:27], range(length, 27 - start, length))
+    found, unpadded = entries._without_padding(part, lambda: pieces, held.shape)
+    expected = [index for index in held[:, :2].ravel() if start <= index < 27]
     assert np.concatenate([piece.ravel() for piece in unpadded()]).tolist() == expected
-    assert bucket_state[:, :2].ravel()[found.start : found.stop].tolist() == expected
+    assert held[:, :2].ravel()[found.start : found.stop].tolist() == expected
 
 
 def test_a_range_of_a_bucket_looks_at_few_members(monkeypatch):
