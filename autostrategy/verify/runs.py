@@ -42,8 +42,8 @@ Outcome = dict[Key, np.ndarray]  # in the order in which they are computed
 class _Probe(Optimizer):
     """Moves no weight. Without momentum, the velocity is the gradient as the optimizer receives it, unclipped."""
 
-    def _read_rules(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
-        return ((weight, ParamHyperparams("momentum")) for weight, _ in super()._read_rules())
+    def _read_hyperparams(self) -> Iterator[tuple[Weight, ParamHyperparams]]:
+        return ((weight, ParamHyperparams("momentum")) for weight, _ in super()._read_hyperparams())
 
     def learning_rate(self) -> float:
         return 0.0
