@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from autostrategy.compiler.micro_batches import MicroBatch, even
+from autostrategy.engine import script
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
 from autostrategy.engine.data.source import source_of
@@ -48,8 +49,8 @@ class Shares:
         self.size = batch_size and even(batch_size, self._shards)[self._group.rank // self._readers]
 
     def team(self, may_keep_rows: bool) -> Team | None:
-        """The ranks, if there are several and all have the same dataset."""
-        is_shared = self._shards == 1 and self._session.axes.world.size > 1
+        """The ranks, if there are several and all have the same dataset. A command wants the first batch whole."""
+        is_shared = self._shards == 1 and self._session.axes.world.size > 1 and not script.is_watched()
         return Team(self._session, may_keep_rows) if is_shared else None
 
     def steps(self, own: int | None) -> int | None:
