@@ -4,12 +4,11 @@ import time
 from contextlib import suppress
 
 import numpy as np
-import paddle
 import psutil
 from launching import run_ranks
-from parity import ATOL, assert_same_weights, eager_step, weights_of
+from parity import ATOL, assert_same_weights, weights_of
 from PIL import Image
-from workers.fine_tuning import EPOCHS, prepared
+from workers.fine_tuning import prepared
 
 from autostrategy import auto
 
@@ -38,12 +37,9 @@ def test_a_resnet_that_is_killed_and_resumed_ends_with_plain_paddles_weights(tmp
         time.sleep(0.1)
     assert not survivors(tmp_path)
 
-    model, optimizer, loader = prepared(tmp_path)
-    before = weights_of(model)
-    for _ in range(EPOCHS):
-        for images, labels in loader:
-            eager_step(model, paddle.nn.CrossEntropyLoss(), optimizer, images.numpy(), labels.numpy())
-    expected = weights_of(model)
+    # In a process of its own: other tests change how this one rounds, and so on which side of a ReLU's kink it lands.
+    run_ranks("fine_tuning.py", 1, tmp_path, "eager", timeout=400)
+    before, expected = weights_of(prepared(tmp_path)[0]), dict(np.load(tmp_path / "eager.npz"))
     assert np.abs(expected["conv1.weight"] - before["conv1.weight"]).max() > 100 * ATOL
     engine = auto.Engine(prepared(tmp_path)[0])
     engine.load(tmp_path / "saved", load_optimizer=False)

@@ -103,7 +103,9 @@ def swaps(settings):
     """The room that the swap files take before the first update, and that update's reads and writes."""
     engine, transfers = engine_for(WIDE, settings, adamw), []
     engine.prepare(InputSpec([2, 192], "float32"), InputSpec([2], "int64"), mode="train")
-    room = sorted((path.parent.name, path.stat().st_blocks) for path in Path().glob("*/*.swap"))
+    files = [(path.parent.name, path.stat()) for path in Path().glob("*/*.swap")]
+    # Not the count of blocks, as the file system may add one for its own records.
+    room = sorted((folder, stat.st_size, 512 * stat.st_blocks >= stat.st_size) for folder, stat in files)
 
     def recorded(move):
         def record(file, offset, memory):

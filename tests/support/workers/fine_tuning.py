@@ -1,4 +1,7 @@
-"""A user's script: FOLDER [UPDATE]. It fine-tunes a ResNet on FOLDER/images, and is killed after that update."""
+"""A user's script: FOLDER [UPDATE]. It fine-tunes a ResNet on FOLDER/images, and is killed after that update.
+
+With `eager` for the update, plain Paddle trains it, and writes the weights to FOLDER/eager.npz.
+"""
 
 import os
 import random
@@ -11,6 +14,7 @@ import paddle
 import psutil
 from paddle import nn
 from paddle.vision import datasets, models, transforms
+from parity import eager_step, weights_of
 
 from autostrategy import auto
 
@@ -48,5 +52,11 @@ class Kill(paddle.callbacks.Callback):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     model, optimizer, loader = prepared(folder)
-    engine = auto.Engine(model, nn.CrossEntropyLoss(), optimizer, strategy={"fused_passes": {"enable": True}})
-    engine.fit(loader, epochs=EPOCHS, save_dir=folder / "saved", save_freq=9, save_steps=4, callbacks=Kill())
+    if sys.argv[2:] == ["eager"]:
+        for _ in range(EPOCHS):
+            for images, labels in loader:
+                eager_step(model, nn.CrossEntropyLoss(), optimizer, images.numpy(), labels.numpy())
+        np.savez(folder / "eager.npz", **weights_of(model))
+    else:
+        engine = auto.Engine(model, nn.CrossEntropyLoss(), optimizer, strategy={"fused_passes": {"enable": True}})
+        engine.fit(loader, epochs=EPOCHS, save_dir=folder / "saved", save_freq=9, save_steps=4, callbacks=Kill())

@@ -17,6 +17,7 @@ from autostrategy.graph import Mesh
 from autostrategy.planner.space import divisors
 from autostrategy.strategy import Strategy
 from autostrategy.utils import host
+from autostrategy_passes.fusion.host import _use_cores
 
 (BATCH,) = LINEAR.batches([4])
 
@@ -129,6 +130,7 @@ def test_the_python_calls(monkeypatch):
         "whole number of ranks": [lambda: engine.dry_run(*BATCH, world_size=1e300)],
     }
     monkeypatch.setenv(host.THREADS, "1000000")
+    _use_cores.cache_clear()  # a process reads the variable once
     for message, each in calls.items():
         for call in each:
             with pytest.raises((auto.StrategyError, auto.ModelError), match=message):

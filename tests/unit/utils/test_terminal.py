@@ -159,8 +159,11 @@ def test_a_models_names_in_listings_progress_notes_and_errors(name, printed, cap
         assert shown in text
 
 
+IMPORT_ALL = f"import runpy; globals().update(runpy.run_path({__file__!r}))"
+
+
 def test_a_script_and_a_cluster_with_odd_names(printed, tmp_path):
-    (tmp_path / "train.py").write_text(f"from test_terminal import *\nengine_for({ODD!a}).step(X, Y)\n")
+    (tmp_path / "train.py").write_text(f"{IMPORT_ALL}\nengine_for({ODD!a}).step(X, Y)\n")
     (tmp_path / "cluster.json").write_text(json.dumps({"_base_": "a100.yaml", "name": ODD}))
     (tmp_path / "a100.yaml").write_text("{devices: 1, memory: 1GB, flops: 1e12}")
     options = ("--script", "train.py", "--cluster", "cluster.json", "--world-size", 1)
@@ -169,8 +172,6 @@ def test_a_script_and_a_cluster_with_odd_names(printed, tmp_path):
     page = (tmp_path / "page.html").read_text()
     data = json.loads(gzip.decompress(base64.b64decode(re.search(r'id="data"[^>]*>([^<]*)', page)[1])))
     assert "FORGED" not in page and any(SHOWN in line for each in data["passes"] for line in each["lines"])
-    (tmp_path / "wrong.py").write_text(
-        f"from test_terminal import *\nengine_for({ODD!a}, passes=[Halving()]).step(X, Y)\n"
-    )
+    (tmp_path / "wrong.py").write_text(f"{IMPORT_ALL}\nengine_for({ODD!a}, passes=[Halving()]).step(X, Y)\n")
     text = printed("verify", "dp", "--script", "wrong.py", status=1)
     assert re.search(f"first tensor: .*{re.escape(SHOWN)}", text) and f"responsible: the pass {SHOWN}" in text
