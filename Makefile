@@ -3,7 +3,7 @@ VENV ?= .venv
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test parity lint
+.PHONY: setup demo quick test parity lint
 
 setup: $(VENV)/installed
 
@@ -18,6 +18,9 @@ demo: setup
 	$(BIN)/autostrategy dry-run demo --world-size 2
 	@echo "The first run compiles the CPU kernels, so its first step can take a minute."
 	$(BIN)/autostrategy train demo --nproc 2 --steps 60
+
+quick: setup
+	$(BIN)/python -m pytest tests/unit -m 'not slow' --numprocesses 2 --dist loadfile
 
 # Three workers, as each spends a part of its time waiting for launches.
 test: setup

@@ -270,6 +270,7 @@ def killed_at(point, work):
     return status != 0
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_a_whole_checkpoint(tmp_path, trained):
     saved = Checkpoint(tmp_path)
     weights = {2: {key: saved.read(key) for key in trained.state_dict()}, 3: trained.state_dict()}

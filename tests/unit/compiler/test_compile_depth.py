@@ -36,6 +36,7 @@ def engine_for(depth, strategy=None, kind=nn.Sequential, wrap=lambda model: mode
     return auto.Engine(wrap(model), nn.MSELoss(), adamw(model), strategy=strategy)
 
 
+@pytest.mark.slow
 def test_no_function_is_called_more_often_than_the_depth_explains():
     def calls(depth):
         with cProfile.Profile() as profile:

@@ -148,6 +148,7 @@ def test_a_checkpoint_alone_gives_the_masked_weights_and_the_same_export(tmp_pat
     assert (tmp_path / "again.pdiparams").read_bytes() == (tmp_path / "m.pdiparams").read_bytes()
 
 
+@pytest.mark.slow
 def test_digits_in_int8_lose_under_a_point_at_three_tenths_of_the_bytes():
     script = ROOT / "examples" / "compress_digits.py"
     lines = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout.splitlines()

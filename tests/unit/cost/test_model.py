@@ -201,6 +201,7 @@ def test_fitting_recovers_a_rate():
     assert fit((op, done, done.at(rate)) for done in sizes)["product"][1:] == pytest.approx(rate[1:], rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_calibration_runs_once_and_covers_a_model_that_it_has_not_seen(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     engine = engine_for(GPT_TASK, {})

@@ -113,6 +113,7 @@ def test_enable_tuning_frees_its_own_fields_and_no_others():
     }
 
 
+@pytest.mark.slow
 def test_when_every_candidate_fails_nothing_is_lost():
     engine, (inputs, labels) = engine_for(MLP_TASK, tuned()), MLP_TASK.batches([8])[0]
     before = engine.state_dict()

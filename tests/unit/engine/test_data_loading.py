@@ -26,6 +26,7 @@ def interrupt(engine):
 
 
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.slow
 def test_fit_equals_a_plain_loop_with_saves_and_resumes_too(name, tmp_path):
     unbroken = fitted(LOADERS[name]()).state_dict()
     assert_same_weights(unbroken, plain_training(LOADERS[name]))

@@ -284,6 +284,7 @@ def test_bad_arguments_are_named(options, message):
         engine_for().fit(**{"train_data": DATA, **options})
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_5000_updates():
     def measure():
         gc.collect()

@@ -418,6 +418,7 @@ def compiles_in_a_new_process(cache):
     return done.stdout.endswith("True\n")
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_without_numba_unless_the_cache_is_damaged(tmp_path):
     assert compiles_in_a_new_process(tmp_path)
     assert not compiles_in_a_new_process(tmp_path)
@@ -426,6 +427,7 @@ def test_a_second_process_runs_without_numba_unless_the_cache_is_damaged(tmp_pat
     assert compiles_in_a_new_process(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_process_that_is_stopped_while_it_compiles_blocks_no_other(tmp_path):
     # numba is imported only to compile, so this process stops with the lock in its hands.
     code = "import os, signal, sys, numpy as n, autostrategy.kernels.update as u; x = n.ones(1, 'f'); "
@@ -457,6 +459,7 @@ def test_a_holder_that_still_runs_is_waited_for_up_to_the_timeout(tmp_path, monk
         assert patient.result(30)
 
 
+@pytest.mark.slow
 def test_kernels_run_with_nowhere_to_cache(tmp_path):
     (tmp_path / "file").touch()
     assert compiles_in_a_new_process(tmp_path / "file" / "cache")

@@ -38,6 +38,7 @@ def exhaustive():
 
 
 @pytest.mark.parametrize("task", [LONG, WIDE], ids=["long", "wide"])
+@pytest.mark.slow
 def test_no_strategy_of_a_sweep_is_predicted_to_be_faster(task):
     free, (best, *_) = searched(task, 2, on=SLOW_LINK)
     swept = []
