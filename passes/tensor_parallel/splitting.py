@@ -54,7 +54,7 @@ class TensorParallel(Pass):
         parts, on = context.mesh.mp, self._switched_on()
         pinned: dict[str, Shard] | None = context.decisions.get(_PINNED)
         if pinned is not None:
-            asked = asked | {value: getattr(pinned.get(name), "axis", None) for value, name in graph.names.items()}
+            asked = asked | {value: pinned[name].dim if name in pinned else None for value, name in graph.names.items()}
         choices, idle = Choices(graph, parts, asked), {}
         if _TABLES in on and not choosing.choose_tables(choices):
             idle[_TABLES] = f"the batch indexes no embedding table with rows that can be split {parts} ways"

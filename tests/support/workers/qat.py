@@ -27,7 +27,7 @@ def scales_are_those_of_whole_weights_and_batches(layout, optimizer, per_channel
     fields = {"weight_bits": 4, "activation_bits": 4, "channel_wise_abs_max": per_channel}
     engine, plain = assert_matches_reference(MLP_TASK, layout, optimizer, **fields)
     if "mesh" in layout:
-        assert all(engine._session.placed.split(f"{layer}.weight") for layer in (0, 2, 4, 6))
+        assert all(engine._session.placed.shards(f"{layer}.weight") for layer in (0, 2, 4, 6))
     with tempfile.TemporaryDirectory() as folder:
         engine.save(f"{folder}/m", training=False)
         if world().rank == 0:

@@ -158,14 +158,14 @@ def dropout_differs_between_slices_and_agrees_on_whole_tensors(strategy):
     hidden, result = fetches["hidden"][0] == 0, fetches["result"][0] == 0
     assert (hidden[:, :32] != hidden[:, 32:]).any() and (result[0] != result[1]).any()
     np.testing.assert_array_equal(*from_all_ranks(result))
-    assert splits(engine._session.plan.graph)["up.weight"].axis == 1
+    assert splits(engine._session.plan.graph)["up.weight"].dim == 1
 
 
 @case(2)
 def a_split_embedding_honours_padding_and_refuses_stray_ids():
     task = Task(lambda: nn.Sequential(nn.Embedding(8, 4, padding_idx=5), nn.Linear(4, 8)), tokens(vocab=8))
     engine = assert_matches(task, MP | OPTIMIZED, sizes=(4, 4))
-    assert splits(engine._session.plan.graph)["0.weight"].axis == 0
+    assert splits(engine._session.plan.graph)["0.weight"].dim == 0
     ((inputs, labels),) = task.batches([4])
     with pytest.raises(auto.ModelError, match="id 8 is outside the vocabulary of 8"):
         engine.step(np.full_like(inputs, 8), labels)

@@ -132,3 +132,11 @@ def test_every_rule_has_an_example():
     graph = LayerModel(RULES_TASK.build(), None).trace("predict", [Spec((1, 1), "float32")])
     ruled = {kind for kind, row in TABLE.items() if row.factors and Trait.REPLICATED not in row.traits}
     assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == set()
+
+
+@pytest.mark.parametrize("strategy", [MP, MP | OPTIMIZED, SP], ids=["plain", "optimized", "sp"])
+def test_a_second_batch_size_gets_the_ops_of_the_first(strategy):
+    # Its two replicas take 3 and 2 samples.
+    run = compiled(GPT_TASK, strategy, world_size=4, samples=5)
+    first, second = ([op.kind for op in run.plan(rank).graph.ops] for rank in (0, 2))
+    assert run.plan(0) is not run.plan(2) and first == second
