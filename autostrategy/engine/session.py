@@ -30,7 +30,7 @@ from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.profiler.trace import Trace
 from autostrategy.runtime.state.sources import ModelSource, Source
 from autostrategy.runtime.state.training_state import State
-from autostrategy.runtime.stateful_pass import stateful_passes
+from autostrategy.runtime.stateful_pass import StatefulPass, hooks
 from autostrategy.strategy import Strategy
 from autostrategy.utils.terminal import printable
 
@@ -204,8 +204,8 @@ class Session:
             state.reload(None if mode == "train" else "param")
             state.round_masters()
             self._take_loaded_moments(state)
-            for item in stateful_passes(self.compiler):
-                item.before_batch(state, self.compiler.context)
+            for hook in hooks(self.compiler, StatefulPass.before_batch):
+                hook(state, self.compiler.context)
             update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
             before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
             first = sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real)
@@ -229,8 +229,8 @@ class Session:
             state.check_swaps(_HALF_UPDATED if update else "the batch has no result")
             if update is not None:
                 update.finish()
-                for item in stateful_passes(self.compiler):
-                    item.after_update(state, self.compiler.context, update.skipped)
+                for hook in hooks(self.compiler, StatefulPass.after_update):
+                    hook(state, self.compiler.context, update.skipped)
                 state.writes.settle()
                 self.grad_norm, self.skipped = update.grad_norm, update.skipped
             if self._trace is not None:
@@ -280,8 +280,8 @@ class Session:
     def whole(self, name: str) -> np.ndarray:
         with modes.eager():
             array = tensors.to_numpy(self.source.whole(name))
-            for item in stateful_passes(self.compiler):
-                array = item.shown(name, array, self.source)
+            for hook in hooks(self.compiler, StatefulPass.shown):
+                array = hook(name, array, self.source)
             return array
 
     def state_dict(self) -> dict[str, np.ndarray]:

@@ -73,9 +73,9 @@ def _shardings(it: Checked) -> Iterator[str]:
 
 
 def _partial_sums(it: Checked) -> Iterator[str]:
-    """Later phases merge ops without a look at their shardings, but neither make nor sum partial values."""
+    """Of the ops that no pass has touched: one that a pass adds need not say that its result is partial too."""
     for op in it.graph.ops:
-        if op.primitive is None and op.origin != it.origin:
+        if op.primitive is None and not op.origin:
             partial = {axis for value in op.inputs for axis in value.sharding.partial}
             if partial and not partial.issubset(op.result.sharding.partial):
                 yield f"{it.show(op)} takes a partial sum over {', '.join(sorted(partial))} for the whole value"

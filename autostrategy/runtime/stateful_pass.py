@@ -1,6 +1,7 @@
 """A pass that keeps state of its own up to date while training runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -8,6 +9,9 @@ from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.runtime.state.sources import Source
 from autostrategy.runtime.state.training_state import State
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class StatefulPass(Pass):
@@ -24,5 +28,6 @@ class StatefulPass(Pass):
         return array
 
 
-def stateful_passes(compiler: Compiler) -> Iterator[StatefulPass]:
-    return (item for item in compiler.manager.passes if isinstance(item, StatefulPass))
+def hooks(compiler: Compiler, method: Callable[Concatenate[StatefulPass, P], T]) -> list[Callable[P, T]]:
+    """One of the methods above, of each pass that has it. A plain `Pass` may define them too."""
+    return [getattr(item, method.__name__) for item in compiler.manager.passes if hasattr(item, method.__name__)]

@@ -121,6 +121,18 @@ def test_a_pass_that_breaks_the_graph_is_named():
         engine_for(passes=[broken]).step(*BATCH)
 
 
+def test_a_plain_pass_that_defines_a_hook_is_called():
+    counts = []
+    counting = declared(
+        "counting",
+        apply=lambda self, graph, context: graph,
+        after_update=lambda self, state, context, skipped: counts.append(state.counters.updates),
+    )
+    engine = engine_for(passes=[counting])
+    engine.step(*BATCH), engine.step(*BATCH)
+    assert counts == [1, 2]
+
+
 def test_an_unknown_pass_gets_a_suggestion():
     with pytest.raises(auto.StrategyError, match=r'fused_passes_list: .* did you mean "tanh_to_sigmoid"'):
         engine_for({"fused_passes": {"enable": True, "fused_passes_list": ["tanh_to_sigmod"]}}).step(*BATCH)

@@ -90,3 +90,24 @@ def test_a_broken_invariant_is_reported_with_its_pass(phase, strategy, change, m
     engine, x = auto.Engine(model, nn.MSELoss(), sgd(model), strategy=strategy, passes=[Breaks()]), np.ones((8, 4), "f")
     with pytest.raises(GraphError, match=f"pass 'Breaks' left a broken graph: .*{message}"):
         engine.dry_run(x, x, world_size=2)
+
+
+def halved(x):
+    return x / 2
+
+
+def test_a_pass_may_compute_on_a_partial_sum_without_saying_so():
+    class Halves(auto.Pass):
+        phase = "placement"
+
+        def apply(self, graph, context):
+            rewriter = context.rewriter(graph)
+            for op in rewriter:
+                rewriter.keep(op)
+                if op.kind == "matmul":
+                    rewriter.replace(op.result, rewriter.call(halved, op.result))
+            return rewriter.finish()
+
+    model, x = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)), np.ones((8, 4), "f")
+    engine = auto.Engine(model, nn.MSELoss(), sgd(model), strategy=MP, passes=[Halves(), Halves()])
+    assert engine.dry_run(x, x, world_size=2).count("= scale(") >= 4
