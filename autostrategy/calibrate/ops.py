@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.reference.model_copy import ModelCopy
 from autostrategy.calibrate.fitting import fit
 from autostrategy.calibrate.probes import Probe, probes

@@ -49,12 +49,12 @@ def dry_run(
     page = None if html is None else _destination(html, inputs=[file, script, cluster])
 
     def show(session: "Session", batch: "Batch") -> str:
-        from autostrategy.engine import listing
+        from autostrategy.engine import dry_run_text
         from autostrategy.engine.dry_run import DryRun
 
         run = DryRun(session, batch, world_size or fewest_ranks(strategy), rank, device)
         # Values are numbered as they are first shown, so the text comes first and is the same with or without a page.
-        text = json.dumps(run.to_json(), indent=2) if as_json else listing.text(run, diff, pir)
+        text = json.dumps(run.to_json(), indent=2) if as_json else dry_run_text.text(run, diff, pir)
         if page is not None:
             from autostrategy.report import render
 

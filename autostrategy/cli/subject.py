@@ -59,7 +59,7 @@ class Subject:
         require_paddle()
         import paddle
 
-        from autostrategy.backend.capture.layers import LayerModel
+        from autostrategy.backend.capture.tracer import LayerModel
         from autostrategy.engine.batch import Batch, placeholder
         from autostrategy.engine.data.samples import collate, to_batch
         from autostrategy.engine.script import at_first_update

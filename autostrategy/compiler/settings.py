@@ -10,7 +10,7 @@ from autostrategy.compiler.pass_manager import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
 from autostrategy.graph.mesh import DATA, PIPELINE
-from autostrategy.graph.patterns import within
+from autostrategy.graph.name_patterns import within
 from autostrategy.strategy import Strategy
 from autostrategy.utils.terminal import Lines
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine import listing, offload, script
+from autostrategy.engine import dry_run_text, offload, script
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import SharedBatches
@@ -80,7 +80,7 @@ class Engine:
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        return listing.text(DryRun(self._session, Batch.of(inputs, labels), world_size, rank, device), diff, pir)
+        return dry_run_text.text(DryRun(self._session, Batch.of(inputs, labels), world_size, rank, device), diff, pir)
 
     def fit(
         self,

@@ -14,7 +14,7 @@ from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine import listing, offload, script
+from autostrategy.engine import dry_run_text, offload, script
 from autostrategy.engine.batch import Batch, as_array
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.engine.export import export
@@ -52,7 +52,9 @@ class Trainer:
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        return listing.text(DryRun(self._session, _batch(self._session, feed), world_size, rank, device), diff, pir)
+        return dry_run_text.text(
+            DryRun(self._session, _batch(self._session, feed), world_size, rank, device), diff, pir
+        )
 
     @property
     def strategy(self) -> Strategy:

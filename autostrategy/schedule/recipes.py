@@ -4,7 +4,7 @@ from autostrategy.schedule import orders
 from autostrategy.schedule.orders import Orders
 from autostrategy.schedule.simulator import simulate
 from autostrategy.schedule.transfers import with_transfers
-from autostrategy.schedule.weights import weights_after, weights_in_gaps
+from autostrategy.schedule.weight_gradients import weights_after, weights_in_gaps
 
 _JOINED = {"forward": 1, "backward": 2}
 _SPLIT = {"forward": 1, "backward": 1, "weight": 1}

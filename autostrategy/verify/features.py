@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.graph.patterns import within
+from autostrategy.graph.name_patterns import within
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
 

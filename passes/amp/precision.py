@@ -5,7 +5,7 @@ from dataclasses import replace
 from autostrategy.backend.capture.autocast import NO_CAST
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
-from autostrategy.graph import Graph, LossScaling, Op, patterns
+from autostrategy.graph import Graph, LossScaling, Op, name_patterns
 from autostrategy.graph.annotation import GUARDED
 from autostrategy.graph.ir import flatten
 from autostrategy.strategy.execution import AmpConfig
@@ -66,15 +66,15 @@ class MixedPrecision(Pass):
             return set()
 
         def look_up() -> set[str]:
-            names = [*(patterns.layer_paths(graph) if patterns.has_layers(graph) else ()), *graph.variables]
+            names = [*(name_patterns.layer_paths(graph) if name_patterns.has_layers(graph) else ()), *graph.variables]
             place = context.where("amp.custom_black_varnames")
-            return set(patterns.select(self.config.custom_black_varnames, names, place, "layer or parameter"))
+            return set(name_patterns.select(self.config.custom_black_varnames, names, place, "layer or parameter"))
 
         found = context.decide("amp names", look_up)
         return {
             op
             for op in graph.ops
-            if any(patterns.within(call.path, found) for call in op.scope)
+            if any(name_patterns.within(call.path, found) for call in op.scope)
             or any(graph.names.get(value) in found for value in op.inputs)
         }
 

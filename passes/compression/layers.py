@@ -8,7 +8,7 @@ from typing import Any
 from autostrategy.backend.capture.model import Model
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
-from autostrategy.graph import Graph, Mesh, Op, Value, patterns
+from autostrategy.graph import Graph, Mesh, Op, Value, name_patterns
 from autostrategy.graph.analysis import dce, downstream, from_batch
 from autostrategy.graph.ir import Call
 
@@ -25,7 +25,7 @@ class LayerReduction(Pass):
 
     def adopt(self, model: Model, context: Context) -> None:
         dropped = self._dropped([*model.keys, *model.dropped], context)
-        model.drop([key for key in model.keys if patterns.within(key, dropped)])
+        model.drop([key for key in model.keys if name_patterns.within(key, dropped)])
         if self.config.other_module_name:
             context.no_effect(f"{_FIELD}.other_module_name", "the student keeps every layer outside the repeated ones")
 
@@ -61,7 +61,7 @@ class LayerReduction(Pass):
         dropped = self._dropped([*model.keys, *model.dropped] if model else graph.variables, context)
         calls: dict[Call, list[Op]] = defaultdict(list)
         for op in graph.ops:
-            if call := next((call for call in op.scope if patterns.within(call.path, dropped)), None):
+            if call := next((call for call in op.scope if name_patterns.within(call.path, dropped)), None):
                 calls[call].append(op)
         weights = (variable.value for variable in graph.variables.values() if variable.is_weight)
         learnt, batched = downstream(graph.ops, weights), from_batch(graph)
@@ -80,7 +80,7 @@ class LayerReduction(Pass):
                 rewriter.keep(op)
         student = dce(rewriter.finish())
         shared = set(model.keys.values()) if model else set()
-        lost = {name for name in graph.variables if patterns.within(name, dropped) and name not in shared}
+        lost = {name for name in graph.variables if name_patterns.within(name, dropped) and name not in shared}
         if read := next((name for name in sorted(lost) if graph.variables[name].value in student.users), None):
             raise StrategyError(f"{place}: {read} is used outside a call of its layer; keep that layer")
         return student.replace(variables={name: v for name, v in graph.variables.items() if name not in lost})

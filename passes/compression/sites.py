@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
-from autostrategy.graph import Graph, Op, Value, patterns
+from autostrategy.graph import Graph, Op, Value, name_patterns
 from autostrategy.graph.ops import Trait, has, row_of
 
 SECTION = "compression_training"
@@ -83,7 +83,7 @@ class Sites:
     def matching(self, wanted: Collection[str], kinds: Collection[str], field: str) -> list[Site]:
         paths = [path for path, site in self._all.items() if site.kind in kinds]
         what = f"{' or '.join(kinds)} layer"
-        return [self._all[path] for path in patterns.select(wanted, paths, self._context.where(field), what)]
+        return [self._all[path] for path in name_patterns.select(wanted, paths, self._context.where(field), what)]
 
     def grouped(
         self, technique: str, groups: Mapping[str, Any], kinds: Collection[str], relates: bool = False

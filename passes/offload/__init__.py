@@ -1,5 +1,5 @@
-"""Keeping weights and optimizer state off the device, and the profiler that counts their movements."""
+"""Keeping weights and optimizer state off the device."""
 
-from . import profiling, storage
+from . import storage
 
-__all__ = ["profiling", "storage"]
+__all__ = ["storage"]

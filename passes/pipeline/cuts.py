@@ -11,7 +11,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Op
 from autostrategy.graph.blocks import repeated_blocks
 from autostrategy.graph.ir import Call
-from autostrategy.graph.patterns import has_layers
+from autostrategy.graph.name_patterns import has_layers
 from autostrategy.schedule import Schedule
 
 from .balance import balanced

@@ -12,7 +12,7 @@ from .chain import Chain
 from .costs import runtimes
 from .cuts import cut
 from .meshes import annotated, check_count, named_meshes
-from .placing import Layout, placed
+from .stage_assignment import StageAssignment, placed
 
 _ZERO_BUBBLE = ("ZBH1", "ZBVPP")
 _JOB_TIMES = "set profiler.enable and profiler.trace_path for a trace of all ranks"
@@ -73,15 +73,15 @@ class Pipeline(Pass):
             for field in tuning:
                 yield field, f"the order of {self.config.schedule_mode} is fixed; ZBH1 and ZBVPP read it"
 
-    def _layout(self, chain: Chain, context: Context) -> Layout:
+    def _layout(self, chain: Chain, context: Context) -> StageAssignment:
         schedule, pattern, meshes = chain.graph.schedule, self.config.vpp_seg_method, named_meshes(chain.graph)
         check_count(meshes, context)
         several = len(set(meshes.values())) > 1
         if several and not pattern:
-            return Layout.of(chain, annotated(chain, meshes, schedule, context))
+            return StageAssignment.of(chain, annotated(chain, meshes, schedule, context))
         if several:
             context.note(f"{context.where('pipeline.vpp_seg_method')} places the stages, not the annotations' meshes")
-        return Layout.of(chain, cut(chain, schedule, pattern, context))
+        return StageAssignment.of(chain, cut(chain, schedule, pattern, context))
 
 
 @register_pass("one_stage")

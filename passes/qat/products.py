@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from autostrategy.graph import Graph, Op, Value, patterns
+from autostrategy.graph import Graph, Op, Value, name_patterns
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.ops import Trait, has
 from autostrategy.graph.ops.rules import channel_axis
@@ -26,7 +26,7 @@ def products(graph: Graph, skipped: Collection[str]) -> dict[Op, Product]:
             x, matrix = op.args[port], op.args[1 - port]
             if x in batched and matrix in weighted and (behind := _behind(graph, matrix, axis, weighted)):
                 names = (behind[0], *(call.path for call in op.scope))
-                if not any(patterns.within(name, skipped) for name in names):
+                if not any(name_patterns.within(name, skipped) for name in names):
                     found[op] = Product(*behind, port, features % len(x.shape))
     return found
 

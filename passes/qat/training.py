@@ -10,7 +10,7 @@ import paddle
 from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.compression.transforms.absmax import KEY, rounded_activation, rounded_weight
-from autostrategy.graph import Graph, Op, Value, patterns
+from autostrategy.graph import Graph, Op, Value, name_patterns
 from autostrategy.graph.ir import DETACH
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.stateful_pass import StatefulPass
@@ -78,13 +78,14 @@ class QuantizationAware(StatefulPass):
         return found
 
     def _skipped(self, graph: Graph, context: Context) -> set[str]:
-        names = patterns.layer_paths(graph) if patterns.has_layers(graph) else list(graph.variables)
+        names = name_patterns.layer_paths(graph) if name_patterns.has_layers(graph) else list(graph.variables)
         given = [
             pattern
             for pattern in self.config.not_quant_pattern
-            if pattern not in QATConfig().not_quant_pattern or any(patterns.matches(pattern, name) for name in names)
+            if pattern not in QATConfig().not_quant_pattern
+            or any(name_patterns.matches(pattern, name) for name in names)
         ]
-        return set(patterns.find(graph, given, context.where("qat.not_quant_pattern")))
+        return set(name_patterns.find(graph, given, context.where("qat.not_quant_pattern")))
 
     def _weight(self, rewriter: Rewriter, weight: Value, name: str) -> Value:
         still = _detached(rewriter, weight)

@@ -8,9 +8,9 @@ from autostrategy.graph.annotation import RECOMPUTE
 from autostrategy.strategy.memory import ActivationCheckpointingConfig
 
 from .boundaries import Clock, bracketed
-from .checkpoints import Keeping, Stash, find_checkpoints
 from .exemptions import kept_ops, recomputed
 from .replay import Replay
+from .saved_inputs import SavedInputPolicy, Stash, find_checkpoints
 from .segments import find_segments
 
 _OPTIONS = "activation_checkpointing"
@@ -50,21 +50,21 @@ class Recompute(Pass):
         if options.profile or (options.synchronize_checkpoint_boundary and context.device != "cpu"):
             clock = context.decide("recompute clock", Clock) if options.profile else None
             graph = bracketed(context.rewriter(graph), replay.segments, clock)
-        keeping = self._keeping(context)
-        if keeping == Keeping():
+        policy = self._policy(context)
+        if policy == SavedInputPolicy():
             return graph
         rewriter = context.rewriter(graph)
-        if not Stash(rewriter, checkpoints, keeping).sliced and keeping.parts > 1:
+        if not Stash(rewriter, checkpoints, policy).sliced and policy.parts > 1:
             context.no_effect(f"{_OPTIONS}.partition_activations", "no checkpoint is whole on every mp rank")
         return rewriter.finish()
 
-    def _keeping(self, context: Context) -> Keeping:
+    def _policy(self, context: Context) -> SavedInputPolicy:
         options = self.configs[1]
         if options.partition_activations and context.mesh.mp == 1:
             context.no_effect(f"{_OPTIONS}.partition_activations", "mesh.mp is 1, so no rank shares a checkpoint")
         if options.cpu_checkpointing and context.device == "cpu":
             context.no_effect(f"{_OPTIONS}.cpu_checkpointing", "on a CPU the checkpoints are in host memory already")
-        return Keeping(
+        return SavedInputPolicy(
             context.mesh.mp if options.partition_activations else 1,
             options.cpu_checkpointing and context.device != "cpu",
             options.contiguous_memory_optimization,

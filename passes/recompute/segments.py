@@ -7,7 +7,7 @@ from math import isqrt
 
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
-from autostrategy.graph import Graph, Op, blocks, patterns
+from autostrategy.graph import Graph, Op, blocks, name_patterns
 from autostrategy.graph.analysis import from_batch
 from autostrategy.graph.annotation import RECOMPUTE
 
@@ -20,8 +20,8 @@ def find_segments(graph: Graph, context: Context, checkpoints: Sequence[str], nu
         for place in [named] * bool(checkpoints) + [counted] * bool(number):
             context.note(f"{place} has no effect: auto.recompute in the model marks the segments")
     elif checkpoints:
-        found = context.decide("recompute checkpoints", lambda: set(patterns.find(graph, checkpoints, named)))
-        spans = _of_layers(ops, found) if patterns.has_layers(graph) else _from_parameters(graph, ops, found)
+        found = context.decide("recompute checkpoints", lambda: set(name_patterns.find(graph, checkpoints, named)))
+        spans = _of_layers(ops, found) if name_patterns.has_layers(graph) else _from_parameters(graph, ops, found)
         if number:
             context.note(f"{counted} has no effect: recompute.checkpoints marks the segments")
     elif number:
@@ -41,7 +41,9 @@ def _annotated(ops: Sequence[Op]) -> list[range]:
 
 
 def _of_layers(ops: Sequence[Op], found: set[str]) -> list[range]:
-    return blocks.outermost(span for call, span in blocks.call_spans(ops).items() if patterns.within(call.path, found))
+    return blocks.outermost(
+        span for call, span in blocks.call_spans(ops).items() if name_patterns.within(call.path, found)
+    )
 
 
 def _from_parameters(graph: Graph, ops: Sequence[Op], found: set[str]) -> list[range]:

@@ -12,7 +12,7 @@ _EFFICIENT_BUCKET = 1 << 20  # a small model takes buckets up to this size if it
 
 
 @register_pass("sharding")
-class Sharding(Pass):
+class ZeroSharding(Pass):
     phase = "placement"
     sections = ("sharding",)
     after = ("bucket_size", "split_weights")

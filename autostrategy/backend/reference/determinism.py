@@ -10,9 +10,9 @@ from paddle.nn.layer.norm import _BatchNormBase
 from paddle.nn.layer.rnn import RNNBase
 
 from autostrategy.backend import modes
-from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.tracer import LayerModel
 
 _DROPOUTS = (nn.Dropout, nn.Dropout2D, nn.Dropout3D, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _RATE = 2  # among the operands of dropout

@@ -12,9 +12,9 @@ from autostrategy.backend import modes
 from autostrategy.backend.data import loaders
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import readers, workers
+from autostrategy.engine.data.reader_group import ReaderGroup
 from autostrategy.engine.data.readers import Pass, Reader
 from autostrategy.engine.data.source import Indices, InOrder, Source
-from autostrategy.engine.data.team import Team
 from autostrategy.engine.data.workers import WorkerReader
 from autostrategy.errors import ModelError
 
@@ -41,7 +41,7 @@ class Batches:
         self,
         source: Source,
         steps: int | None = None,
-        team: Team | None = None,
+        team: ReaderGroup | None = None,
         note: Callable[[str], None] = lambda text: None,
     ) -> None:
         """A pass ends after `steps`. The ranks of a `team` divide the reading."""

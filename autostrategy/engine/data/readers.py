@@ -7,9 +7,9 @@ from typing import Any
 from autostrategy.backend.data.generators import Generators, counters
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
+from autostrategy.engine.data.reader_group import ReaderGroup
 from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
-from autostrategy.engine.data.team import Team
 from autostrategy.utils.terminal import show_name
 
 Pass = Generator[Batch, None, None]
@@ -40,7 +40,7 @@ class _Samples(dict[int, Any]):
 class Reader:
     """Of a dataset with indices. Whatever is irregular makes every rank read the whole batch, as one device does."""
 
-    def __init__(self, source: Source, team: Team | None) -> None:
+    def __init__(self, source: Source, team: ReaderGroup | None) -> None:
         self._source, self._team = source, team
 
     def batches(self, order: Iterator[Indices]) -> Pass:
@@ -54,7 +54,7 @@ class Reader:
                 generators = generators or self._source.generators()
                 yield self._divided(self._team, read, work, generators)
 
-    def _divided(self, team: Team, read: _Samples, work: Assignment, generators: Generators) -> Batch:
+    def _divided(self, team: ReaderGroup, read: _Samples, work: Assignment, generators: Generators) -> Batch:
         before, changed = generators.with_global(), []
         if work.probes:  # most random transforms show with the first sample, when nothing must be undone
             counts = counters(self._source.dataset)
@@ -96,7 +96,7 @@ class Reader:
             return OwnRows.out_of(batch, len(read.indices))
         return self._source.batch(samples.gathered(team.data_parallel, packed))
 
-    def _giving_up(self, team: Team, cause: str, batch: Batch) -> Batch:
+    def _giving_up(self, team: ReaderGroup, cause: str, batch: Batch) -> Batch:
         self._team = None
         team.note(
             f"the dataset {cause}, so every rank reads all of it to get the batches of one device; to divide the "

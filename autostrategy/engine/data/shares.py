@@ -12,8 +12,8 @@ from autostrategy.compiler.micro_batches import MicroBatch, even
 from autostrategy.engine import script
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
+from autostrategy.engine.data.reader_group import ReaderGroup
 from autostrategy.engine.data.source import source_of
-from autostrategy.engine.data.team import Team
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
 
@@ -48,10 +48,10 @@ class Shares:
         self._readers = self._group.size // self._shards  # of each shard
         self.size = batch_size and even(batch_size, self._shards)[self._group.rank // self._readers]
 
-    def team(self, may_keep_rows: bool) -> Team | None:
+    def team(self, may_keep_rows: bool) -> ReaderGroup | None:
         """The ranks, if there are several and all have the same dataset. A command wants the first batch whole."""
         is_shared = self._shards == 1 and self._session.axes.world.size > 1 and not script.is_watched()
-        return Team(self._session, may_keep_rows) if is_shared else None
+        return ReaderGroup(self._session, may_keep_rows) if is_shared else None
 
     def steps(self, own: int | None) -> int | None:
         counts = self._group.exchange(own, "the lengths of the ranks' data") if self._shards > 1 else [own]

@@ -15,10 +15,10 @@ from autostrategy.backend.data.loaders import Result, Workers
 from autostrategy.engine import rank_checks
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
+from autostrategy.engine.data.reader_group import ReaderGroup, batch_of, inputs_in
 from autostrategy.engine.data.readers import Pass
 from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
-from autostrategy.engine.data.team import Team, batch_of, inputs_in
 from autostrategy.errors import ModelError
 from autostrategy.utils.terminal import Lines
 
@@ -68,7 +68,7 @@ def streamed(source: Source, workers: Workers) -> Pass:
 class WorkerReader:
     """Of a dataset with indices."""
 
-    def __init__(self, source: Source, workers: Workers, team: Team | None) -> None:
+    def __init__(self, source: Source, workers: Workers, team: ReaderGroup | None) -> None:
         self._workers, self._team = workers, team
         self._work = partial(_caught, partial(_read, source))
         self._by_rows = source.stacks and team is not None and team.may_keep_rows
@@ -83,7 +83,7 @@ class WorkerReader:
                 return
         yield from self._own_workers(order)
 
-    def _own_rows(self, team: Team, order: Iterator[Indices]) -> Generator[Batch, None, list[Indices]]:
+    def _own_rows(self, team: ReaderGroup, order: Iterator[Indices]) -> Generator[Batch, None, list[Indices]]:
         """Returns the batches that were begun, if it meets one that cannot be divided so."""
         begun: deque[_Task] = deque()
 
@@ -131,7 +131,7 @@ class WorkerReader:
                 yield _batch((arrays, report))
 
 
-def _received(team: Team, indices: Indices, owner: int, result: Result) -> Result:
+def _received(team: ReaderGroup, indices: Indices, owner: int, result: Result) -> Result:
     arrays, report = result
     reports = team.exchange(report | {"order": samples.checksum(indices)})
     for each in reports:

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from paddle.optimizer.lr import ReduceOnPlateau
 
 from autostrategy.backend.callbacks import Callbacks, Host
-from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.state import snapshots
 from autostrategy.checkpoint import lock, rotation
 from autostrategy.checkpoint.collective_io import on_first

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from autostrategy.strategy import formats
 from autostrategy.strategy.convert import accelerate, deepspeed, fleetx, neox, paddlenlp, vision
 from autostrategy.strategy.convert.conversion import Conversion
-from autostrategy.strategy.convert.layers import joined
+from autostrategy.strategy.convert.inheritance import joined
 from autostrategy.strategy.section import Section
 from autostrategy.strategy.tree import Node, Problems
 

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats, sources
-from autostrategy.strategy.convert import code, common, deepspeed, layers, script, zero
+from autostrategy.strategy.convert import code, common, deepspeed, inheritance, script, zero
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree, is_auto
 from autostrategy.strategy.tree import Node, nearest
 from autostrategy.strategy.values import show
@@ -130,7 +130,7 @@ def _deepspeed_file(config: Conversion, key: str, name: str) -> Node | None:
     except StrategyError as error:
         config.refuse(key, str(error))
         return None
-    return layers.joined(formats.DEEPSPEED, [tree], config.problems, config.preface)
+    return inheritance.joined(formats.DEEPSPEED, [tree], config.problems, config.preface)
 
 
 def _set(tree: Node, key: str, node: Node) -> None:

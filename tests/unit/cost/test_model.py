@@ -16,7 +16,7 @@ from autostrategy import auto
 from autostrategy.calibrate.fitting import fit
 from autostrategy.cost.cluster import read_cluster
 from autostrategy.cost.model import OpCost
-from autostrategy.engine import listing
+from autostrategy.engine import dry_run_text
 from autostrategy.graph import Op, Primitive, Value
 from autostrategy.graph.analysis import flops
 from autostrategy.graph.ir import Medium
@@ -137,7 +137,7 @@ def test_cost_is_paddles_pair_with_every_ranks_figures():
 
 
 def test_a_gpu_alone_is_an_estimate_for_the_a100():
-    assert "an estimate for A100 SXM 80GB, not measured" in listing.text(dry(GPT_TASK, {}, 2, "gpu"))
+    assert "an estimate for A100 SXM 80GB, not measured" in dry_run_text.text(dry(GPT_TASK, {}, 2, "gpu"))
     a100, h100 = (dry(GPT_TASK, {"planner": {"cluster": name}}, 2) for name in ("a100", "H100"))
     assert h100.device == "gpu" and h100.seconds < a100.seconds
     assert dry(GPT_TASK, {}, 2).seconds is None

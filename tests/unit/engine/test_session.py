@@ -4,7 +4,7 @@ import pytest
 from parity import MLP_TASK, adamw, assert_same_weights, merged, weights_of
 from saved import Samples, plain_weights
 
-from autostrategy.backend.capture.layers import LayerModel
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 

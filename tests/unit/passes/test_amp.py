@@ -21,7 +21,7 @@ from static_scripts import feeds, momentum, network, plain_run, static_mode
 
 from autostrategy import auto
 from autostrategy.backend.lower.op_names import current_name
-from autostrategy.engine import listing
+from autostrategy.engine import dry_run_text
 from autostrategy.models.gpt import GPT
 
 RELU_TASK = Task(lambda: nn.Sequential(nn.Linear(7, 12), nn.ReLU(), nn.Linear(12, 5)), features(7))
@@ -255,7 +255,7 @@ def test_a_gpu_program_uses_low_precision_kernels_and_a_cpu_program_widens_them(
     gpu, cpu = (dry(GPT_TASK, amp("float16"), device=device) for device in ("gpu", "cpu"))
     assert types(gpu.plan(0).graph, "matmul") == {"float16"}
     assert types(gpu.plan(0).graph, "softmax") == types(cpu.plan(0).graph, "matmul") == {"float32"}
-    assert "tensor<8x8x48xf16>" in listing.text(gpu, pir=True)
+    assert "tensor<8x8x48xf16>" in dry_run_text.text(gpu, pir=True)
     assert not gpu.notes
     (note,) = cpu.notes
     assert "emulated" in note

@@ -17,7 +17,7 @@ from swapping import compiled, engine_for, full_disk, swapped
 
 from autostrategy import auto
 from autostrategy.backend import host, tensors
-from autostrategy.engine import listing
+from autostrategy.engine import dry_run_text
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.storage import Offload
@@ -98,7 +98,7 @@ def test_what_is_in_the_files_is_not_in_memory_as_the_dry_run_says(tmp_path, fie
 
 
 def test_the_dry_run_shows_swaps_and_makes_no_file(tmp_path):
-    text = listing.text(dry_run(swapped(tmp_path / "swap")))
+    text = dry_run_text.text(dry_run(swapped(tmp_path / "swap")))
     assert re.search(r"(v\d+) = swap_in\(bucket=bucket0\).*\n.* = all_gather\(\1,", text)
     assert "swap_in=[param, grad, moment1, moment2], swap_out=[param, moment1, moment2]" in text
     assert not (tmp_path / "swap").exists()
@@ -106,17 +106,17 @@ def test_the_dry_run_shows_swaps_and_makes_no_file(tmp_path):
 
 @pytest.mark.parametrize(("fields", "ahead"), [({}, True), ({"buffer_count": 1}, False), ({"buffer_size": 50}, False)])
 def test_a_bucket_is_read_ahead_if_a_buffer_can_take_it(tmp_path, fields, ahead):
-    text = listing.text(dry_run(swapped(tmp_path, param=fields)))
+    text = dry_run_text.text(dry_run(swapped(tmp_path, param=fields)))
     assert (text.index("swap_in(bucket=bucket1)") < text.index("matmul(")) == ahead
 
 
 def test_cpu_offload_copies_on_a_gpu_and_says_that_it_has_no_effect_on_a_cpu():
     strategy = sharded(3) | {"offload": {"param": {"device": "cpu"}, "optimizer": {"device": "cpu"}}}
     gpu, cpu = dry_run(strategy, "gpu"), dry_run(strategy)
-    text = listing.text(gpu)
+    text = dry_run_text.text(gpu)
     assert "= copy_to_device(bucket=bucket0)" in text and "copy_to_host=[param, moment1, moment2]" in text
     assert (gpu.figures()[0].param_bytes, gpu.figures()[0].optimizer_bytes, gpu.notes) == (0, 0, [])
-    assert "copy_to" not in listing.text(cpu) and cpu.figures() == dry_run(sharded(3)).figures()
+    assert "copy_to" not in dry_run_text.text(cpu) and cpu.figures() == dry_run(sharded(3)).figures()
     assert [note.split(" has no effect")[0] for note in cpu.notes] == [
         "offload.param.device",
         "offload.optimizer.device",

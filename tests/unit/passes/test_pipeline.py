@@ -24,7 +24,7 @@ from pipeline_models import (
 from autostrategy import auto
 from autostrategy.backend import modes
 from autostrategy.compiler.compiler import Compiler, Request
-from autostrategy.engine import listing
+from autostrategy.engine import dry_run_text
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph.ir import LOAD, STORE
@@ -213,7 +213,7 @@ def test_zero_bubble_schedules_put_off_the_products_of_weight_gradients():
 
 
 def test_the_dry_run_shows_transfers_and_the_timeline():
-    text = listing.text(compiled(MLP_TASK, piped(2)))
+    text = dry_run_text.text(compiled(MLP_TASK, piped(2)))
     assert ", stage=1)" in text and "= recv(stage=1)" in text and "rank 1 |" in text
 
 

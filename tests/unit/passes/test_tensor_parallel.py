@@ -16,8 +16,8 @@ from split_models import (
 )
 from split_rules import RULES_TASK
 
-from autostrategy.backend.capture.layers import LayerModel
 from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.graph import Shard
 from autostrategy.graph.ops import TABLE, Trait
 

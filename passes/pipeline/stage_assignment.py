@@ -14,14 +14,14 @@ HAND_ON = Primitive("hand_on", lambda ctx, op, weight: weight.clone(), vjp=lambd
 
 
 @dataclass(frozen=True)
-class Layout:
+class StageAssignment:
     """What the first graph settles for all."""
 
     chunks: Mapping[Hashable, int]  # by the keys of a Chain
     holders: Mapping[str, frozenset[int]]  # the chunks that hold each weight
 
     @classmethod
-    def of(cls, chain: Chain, chunks: Mapping[Op, int]) -> "Layout":
+    def of(cls, chain: Chain, chunks: Mapping[Op, int]) -> "StageAssignment":
         holders: dict[str, frozenset[int]] = defaultdict(frozenset)
         for op, chunk in chunks.items():
             for name in chain.weights[op]:
@@ -42,7 +42,7 @@ class Layout:
         return chunks
 
 
-def placed(chain: Chain, layout: Layout, context: Context) -> Graph:
+def placed(chain: Chain, layout: StageAssignment, context: Context) -> Graph:
     """The graph in the order of its chunks, each with the floating ops that it reads."""
     graph, rewriter = chain.graph, context.rewriter(chain.graph)
     local: dict[tuple[Value, int], Value] = {}
@@ -96,7 +96,7 @@ def _slots(chain: Chain, chunks: Mapping[Op, int]) -> tuple[dict[int, list[tuple
     return slots, needs
 
 
-def _lent(graph: Graph, layout: Layout, needs: _Needs, context: Context) -> dict[int, list[tuple[Value, int]]]:
+def _lent(graph: Graph, layout: StageAssignment, needs: _Needs, context: Context) -> dict[int, list[tuple[Value, int]]]:
     """For each chunk, the weights that it sends to later ones which read them but do not hold them."""
     lent: dict[int, list[tuple[Value, int]]] = defaultdict(list)
     for name, variable in graph.variables.items():

@@ -15,7 +15,7 @@ from autostrategy.graph.mesh import TENSOR
 from autostrategy.runtime.context import ExecutionContext
 
 
-class Keeping(NamedTuple):
+class SavedInputPolicy(NamedTuple):
     parts: int = 1  # the mp ranks that share a checkpoint
     on_host: bool = False
     contiguous: bool = False
@@ -96,10 +96,12 @@ def differing_over_mp(graph: Graph) -> set[Value]:
 class Stash:
     """Puts each checkpoint away after forward last reads it, and fetches it before backward first does."""
 
-    def __init__(self, rewriter: Rewriter, checkpoints: Mapping[tuple[Value, int], Op], keeping: Keeping) -> None:
-        self._rewriter, self._keeping = rewriter, keeping
+    def __init__(
+        self, rewriter: Rewriter, checkpoints: Mapping[tuple[Value, int], Op], policy: SavedInputPolicy
+    ) -> None:
+        self._rewriter, self._policy = rewriter, policy
         differing = differing_over_mp(rewriter.graph)
-        self.sliced = {value for value, _ in checkpoints if keeping.parts > 1 and value not in differing}
+        self.sliced = {value for value, _ in checkpoints if policy.parts > 1 and value not in differing}
         self._sizes: Counter[tuple[int, str]] = Counter()
         self._filled: Counter[tuple[int, str]] = Counter()
         self._buffers: dict[tuple[int, str], Value] = {}
@@ -119,13 +121,13 @@ class Stash:
                 self._away[value, op.stage] = self._put_away(value, op.stage)
 
     def _part(self, value: Value) -> Value:
-        return Value((-(-value.numel // self._keeping.parts),), value.dtype) if value in self.sliced else value.like()
+        return Value((-(-value.numel // self._policy.parts),), value.dtype) if value in self.sliced else value.like()
 
     def _put_away(self, value: Value, stage: int) -> Value:
-        emit, key, on_host = self._rewriter.emit, (stage, value.dtype), self._keeping.on_host
+        emit, key, on_host = self._rewriter.emit, (stage, value.dtype), self._policy.on_host
         if value in self.sliced:
             value = emit(SLICE, [value], [self._part(value)], axis=TENSOR).result
-        if self._keeping.contiguous:
+        if self._policy.contiguous:
             if key not in self._buffers:
                 flat = Value((self._sizes[key],), value.dtype, on_host=on_host)
                 self._buffers[key] = emit(RESERVE, [], [flat]).result
@@ -142,7 +144,7 @@ class Stash:
             key = value, op.stage
             if key in self._away and key not in self._back:
                 back = self._away[key]
-                if self._keeping.on_host:
+                if self._policy.on_host:
                     back = self._rewriter.emit(TO_DEVICE, [back], [back.like(on_host=False)]).result
                 if value in self.sliced:
                     back = self._rewriter.emit(GATHER, [back], [value.like()], axis=TENSOR).result

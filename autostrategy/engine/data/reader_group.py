@@ -19,7 +19,7 @@ def batch_of(arrays: Sequence[np.ndarray], inputs: int) -> Batch:
     return Batch.of(list(arrays[:inputs]), list(arrays[inputs:]))
 
 
-class Team:
+class ReaderGroup:
     def __init__(self, session: Session, may_keep_rows: bool) -> None:
         """Without `may_keep_rows`, the user sees the batches, so each must arrive whole."""
         self._session, self.may_keep_rows, self.note = session, may_keep_rows, session.note
