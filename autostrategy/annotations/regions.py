@@ -12,18 +12,8 @@ from autostrategy.graph.annotation import EXCLUDED, GUARDED, RECOMPUTE
 _calls = count()
 
 
-class _Region:
-    """A class, because tracing rewrites the functions that a model calls, and breaks those that yield."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-
-    def __enter__(self) -> None:
-        self._marking = marks.marking(self._key, str(next(_calls)))
-        self._marking.__enter__()
-
-    def __exit__(self, *error: Any) -> None:
-        self._marking.__exit__(*error)
+def _region(key: str) -> AbstractContextManager[None]:
+    return marks.marking(key, str(next(_calls)))
 
 
 def recompute(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +28,7 @@ def exclude_ops_in_recompute(run_function: Callable[..., Any]) -> Callable[..., 
 
 def amp_guard() -> AbstractContextManager[None]:
     """With `amp.use_fp16_guard` or `use_bf16_guard`, only the ops built within may run in low precision."""
-    return _Region(GUARDED)
+    return _region(GUARDED)
 
 
 def _marked(function: Callable[..., Any], key: str) -> Callable[..., Any]:
@@ -48,9 +38,8 @@ def _marked(function: Callable[..., Any], key: str) -> Callable[..., Any]:
             f"result, as in auto.{key}(block)(x)"
         )
 
-    # No functools.wraps: tracing follows __wrapped__, and would skip the marking.
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _Region(key):
-            return marks.traceable(function)(*args, **kwargs)
+        with _region(key):
+            return function(*args, **kwargs)
 
     return call

@@ -37,7 +37,6 @@ def _annotate(tensor: Any, mesh: ProcessMesh, spec: Spec, caller: str) -> None:
     (marks.mark_weight if _is_variable(tensor) else marks.marked_copy)(tensor, SHARD, text)
 
 
-@paddle.jit.not_to_static
 def shard_tensor(x: Any, process_mesh: ProcessMesh | None = None, shard_spec: Spec = None) -> Any:
     """Divide axis i of `x` over the mesh dimension `shard_spec[i]`; None keeps it whole. Returns `x` itself.
 
@@ -72,7 +71,6 @@ def _annotate_each(tensors: Sequence[Any], mesh: ProcessMesh, specs: Sequence[Sp
             _annotate(tensor, mesh, spec, "shard_op")
 
 
-@paddle.jit.not_to_static
 def shard_op(
     op: Callable[..., Any],
     process_mesh: ProcessMesh | None = None,
@@ -93,7 +91,7 @@ def shard_op(
     def sharded(*args: Any, **options: Any) -> Any:
         _annotate_each(args, mesh, in_shard_specs, "positional arguments")
         with mesh:
-            result = marks.traceable(op)(*args, **options)
+            result = op(*args, **options)
         _annotate_each(result if isinstance(result, list | tuple) else [result], mesh, out_shard_specs, "results")
         return result
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.capture.model import Spec
 from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.shortcuts import create_parameter
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.lower.templates import declare, emit
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError

@@ -4,13 +4,14 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
-from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
+from autostrategy.compiler.request import Request
 from autostrategy.compiler.settings import audit, mesh_for
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
@@ -21,21 +22,6 @@ from autostrategy.utils.garbage_collection import collector_paused
 
 _PLANS_KEPT = 64
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
-
-
-class Request(NamedTuple):
-    mode: str  # "train", "eval" or "predict"
-    specs: tuple[Spec, ...]  # of one micro-batch
-    is_micro_batch: bool = False  # of a batch that has others
-    outputs: bool = False  # whether the model's outputs are wanted, beside the loss and the fetches
-
-    def sized(self, samples: int) -> "Request":
-        specs = (s._replace(shape=(samples, *s.shape[1:])) if s.has_rows else s for s in self.specs)
-        return self._replace(specs=tuple(specs))
-
-    @property
-    def samples(self) -> int:
-        return next((spec.shape[0] for spec in self.specs if spec.has_rows), 1)
 
 
 class Compiler:

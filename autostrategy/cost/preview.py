@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 
 from autostrategy.backend import modes
-from autostrategy.backend.capture.model import Spec
-from autostrategy.compiler.compiler import Compiler, Request
+from autostrategy.backend.capture.specs import Spec
+from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.micro_batches import even
 from autostrategy.compiler.plan import Plan
+from autostrategy.compiler.request import Request
 from autostrategy.cost.estimator import Estimator
 from autostrategy.graph import Graph
 from autostrategy.graph.mesh import DATA

@@ -10,7 +10,7 @@ import paddle
 
 from autostrategy import limits
 from autostrategy.backend import tensors
-from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.errors import ModelError
 from autostrategy.graph.dtypes import ITEMSIZE

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from autostrategy.backend import inference, modes, tensors
-from autostrategy.backend.capture.model import Spec
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.compression.export import shrink, table

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.engine.batch import Batch, placeholder
 from autostrategy.errors import ModelError
 

@@ -4,7 +4,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.pass_manager import Pass

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autostrategy.compiler.compiler import Request
+from autostrategy.compiler.request import Request
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.blocks import repeated_blocks

@@ -1,13 +1,11 @@
 """Annotations on the ops of the program being built. They reach passes as `Op.marks`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import paddle
-from paddle.base.dygraph.base import in_to_static_mode
 from paddle.base.libpaddle import pir
-from paddle.jit.dy2static.convert_call_func import convert_call
 
 from autostrategy.backend.lower.templates import MARKS
 
@@ -78,8 +76,3 @@ def marked_copy(tensor: Any, key: str, text: str) -> Any:
     copy = paddle.assign(tensor)
     mark(copy.get_defining_op(), key, text)
     return copy
-
-
-def traceable(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as Paddle would call it from traced code, with its Python control flow translated."""
-    return convert_call(function) if in_to_static_mode() else function

@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from autostrategy.backend.capture.lift import Lifter, value_of
 from autostrategy.backend.capture.marks import weight_marks
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.lower.templates import copy_template
 from autostrategy.backend.state.scope import Startup
 from autostrategy.backend.state.weights import DroppedWeight, OwnedWeight, Weight
@@ -16,15 +17,6 @@ from autostrategy.graph import Const, Feed, Graph, Op, Output, Value, Variable
 from autostrategy.graph.ir import STORE, Call
 
 Scope = Callable[[Any], tuple[Call, ...]]
-
-
-class Spec(NamedTuple):
-    """One array of a batch."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    is_label: bool = False
-    has_rows: bool = True  # its first dimension counts samples
 
 
 class Model(ABC):

@@ -7,8 +7,9 @@ from typing import Any
 import paddle
 
 from autostrategy.backend.capture import marks
-from autostrategy.backend.capture.model import Model, Scope, Spec, ancestry, state_sources
+from autostrategy.backend.capture.model import Model, Scope, ancestry, state_sources
 from autostrategy.backend.capture.shapes import specialize
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph

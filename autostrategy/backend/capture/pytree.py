@@ -1,4 +1,4 @@
-"""The tensors within lists, tuples and dicts. These run while a model is traced, as the plain Python they are."""
+"""The tensors within lists, tuples and dicts."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,6 @@ import paddle
 from autostrategy.errors import ModelError
 
 
-@paddle.jit.not_to_static
 def leaves(nest: Any) -> list[Any]:
     """In the order in which they were written; Paddle's own flatten sorts a dict's keys."""
     if isinstance(nest, Mapping):
@@ -18,13 +17,11 @@ def leaves(nest: Any) -> list[Any]:
     return [] if nest is None else [nest]
 
 
-@paddle.jit.not_to_static
 def loss_arguments(result: Any) -> list[Any]:
     """What the loss gets before the labels: a model's dict as it is, or else its tensors one by one."""
     return [result] if isinstance(result, Mapping) else leaves(result)
 
 
-@paddle.jit.not_to_static
 def loss_in(result: Any) -> Any:
     """What is minimised: a dict's "loss", or else the first tensor."""
     if isinstance(result, Mapping) and len(result) > 1:
@@ -34,7 +31,6 @@ def loss_in(result: Any) -> Any:
     return leaves(result)[0]
 
 
-@paddle.jit.not_to_static
 def own_loss(result: Any, is_trained: bool) -> list[Any]:
     """The loss that a model in eval mode has computed, or nothing, since many return only predictions there."""
     is_named = isinstance(result, Mapping) and "loss" in result
@@ -46,5 +42,5 @@ def own_loss(result: Any, is_trained: bool) -> list[Any]:
     return [
         each
         for each in found
-        if isinstance(each, paddle.pir.Value) and each.shape in shapes and each.is_floating_point()
+        if isinstance(each, paddle.pir.Value | paddle.Tensor) and each.shape in shapes and each.is_floating_point()
     ]

@@ -4,18 +4,22 @@ import re
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import paddle
+from paddle.jit.dy2static.utils import graph_tracing_guard
+from paddle.pir.core import _convert_into_value
 
 from autostrategy.backend import modes
 from autostrategy.backend.capture import autocast, marks
+from autostrategy.backend.capture.calling import Caller
 from autostrategy.backend.capture.lift import users_line
-from autostrategy.backend.capture.model import Model, Scope, Spec, ancestry, state_sources
-from autostrategy.backend.capture.pytree import leaves, loss_arguments, loss_in, own_loss
+from autostrategy.backend.capture.model import Model, Scope, ancestry, state_sources
 from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.capture.shortcuts import quick_tracing, without_layer_labels
+from autostrategy.backend.capture.specs import Spec, feed_types
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.backend.state.weights import EagerWeight, Weight
 from autostrategy.errors import ModelError
@@ -30,13 +34,13 @@ def _identity(tensor: Any) -> Hashable:
 
 
 class LayerModel(Model):
-    def __init__(self, layer: Any, loss: Any, also: Sequence[Any] = ()) -> None:
-        """`also` are the optimizer's parameters, which need not all be the layer's."""
+    def __init__(self, layer: Any, loss: Any, also: Sequence[Any] = (), **calling: Any) -> None:
+        """`also` are the optimizer's parameters, which need not all be the layer's. `calling` is for `Caller`."""
         super().__init__()
-        self._call, self._loss, self._is_trained = layer, loss, bool(also)
+        self.caller = Caller(layer, loss, bool(also), **calling)
         self._by_identity: dict[Hashable, Weight] = {}
         self._captured = self._counted = 0  # weights without a key, among the first so many
-        self._roots = [(p, root) for p, root in (("", layer), ("loss", loss)) if isinstance(root, paddle.nn.Layer)]
+        self._roots = [(p, root) for p, root in self.caller.roots.items() if isinstance(root, paddle.nn.Layer)]
         self._layers = {
             id(sublayer): (path, sublayer)
             for prefix, root in reversed(self._roots)
@@ -69,7 +73,7 @@ class LayerModel(Model):
 
     @property
     def _is_layer(self) -> bool:
-        return isinstance(self._call, paddle.nn.Layer)
+        return isinstance(self.caller.model, paddle.nn.Layer)
 
     def _adopt(self, name: str | None, tensor: Any, owners: Sequence[Any] = ()) -> Weight:
         if _identity(tensor) not in self._by_identity:
@@ -138,27 +142,8 @@ class LayerModel(Model):
             if not root.training:
                 root.train()
 
-    def loss_of(self, batch: list[Any], inputs: int) -> Any:
-        """What training minimises, by plain calls. The first `inputs` tensors are the model's."""
-        return loss_in(_call_with_loss(self._call, self._loss, batch, inputs)[1])
-
     def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
-        call, loss = self._call, None if mode == "predict" else self._loss
-        inputs = sum(not spec.is_label for spec in specs)
-        losses: list[Any] = []
-
-        @paddle.jit.not_to_static
-        def losses_in(result: Any) -> list[Any]:
-            if loss is not None or mode == "train":
-                losses.append(loss_in(result))
-            elif mode == "eval":
-                losses.extend(own_loss(result, self._is_trained))
-            return losses
-
-        def forward(batch: list[Any]) -> list[Any]:
-            outputs, result = _call_with_loss(call, loss, batch, inputs)
-            return [*outputs, *losses_in(result)]
-
+        forward = partial(self.caller, mode, specs)
         self.follow_assignments()
         before = self._settings()
         is_static = any(isinstance(weight, ScopeWeight) for weight in self.weights.values())
@@ -169,16 +154,13 @@ class LayerModel(Model):
                 self._scopes() as scope,
                 autocast.marking_disabled_regions(),
                 modes.quiet() as caught,
-                record(forward, specs) as (ops, state, feeds, results),
+                record(forward, specs) as (ops, state, feeds, outputs),
             ):
-                outputs = {f"output{index}": result for index, result in enumerate(results)}
-                if losses:
-                    outputs["loss"] = outputs.popitem()[1]
                 graph = self._lift(ops, state, feeds, outputs, scope)
         except ModelError:
             raise
         except Exception as error:
-            shapes = ", ".join(f"{spec.dtype}{list(spec.shape)}" for spec in specs)
+            shapes = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in feed_types(specs))
             raise ModelError(
                 f"the model and its loss cannot be traced for the arrays {shapes}: {_cause(error)}"
             ) from error
@@ -190,13 +172,12 @@ class LayerModel(Model):
 
     @contextmanager
     def _record_eager(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
-        declared = [paddle.static.InputSpec(s.shape, s.dtype, f"batch{i}", True) for i, s in enumerate(specs)]
-        with modes.eager(), quick_tracing():
-            traced = paddle.jit.to_static(forward, input_spec=[declared], full_graph=True).concrete_program
-        state = [(source, self._adopt(None, tensor)) for tensor, source in zip(*traced.parameters)]
-        ops = traced.main_program.global_block().ops
-        feeds = {op.str_attr("name"): op.result(0) for op in ops if op.name() == "pd_op.data"}
-        yield ops, state, [feeds[spec.name] for spec in declared], paddle.utils.flatten(traced.outputs)
+        program = paddle.static.Program()
+        with modes.building(program), quick_tracing(), graph_tracing_guard(program) as context:
+            feeds = _declared(specs)
+            results = {name: _convert_into_value(result) for name, result in forward(feeds).items()}
+        state = [(source, self._adopt(None, tensor)) for tensor, source in zip(*context.get_params_with_values())]
+        yield program.global_block().ops, state, feeds, results
 
     @contextmanager
     def _record_static(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
@@ -206,7 +187,7 @@ class LayerModel(Model):
         before = {op.id() for op in block.ops}
         try:
             with modes.building(program), without_layer_labels():
-                feeds = [paddle.static.data(f"batch{i}", list(s.shape), s.dtype) for i, s in enumerate(specs)]
+                feeds = _declared(specs)
                 results = forward(feeds)
             # A buffer that was computed in the layer's constructor is an op of the program, not a variable.
             ops = ancestry(block.ops, before)
@@ -252,13 +233,8 @@ class LayerModel(Model):
                 hook.remove()
 
 
-def _call_with_loss(call: Any, loss: Any, batch: list[Any], inputs: int) -> tuple[list[Any], Any]:
-    """The model's tensors, and what the loss returns. Without a loss, what the model returns stands for that."""
-    result = call(*batch[:inputs])
-    outputs = leaves(result)
-    if loss is not None:
-        result = loss(*loss_arguments(result), *batch[inputs:])
-    return outputs, result
+def _declared(specs: Sequence[Spec]) -> list[Any]:
+    return [paddle.static.data(f"batch{i}", list(shape), dtype) for i, (shape, dtype) in enumerate(feed_types(specs))]
 
 
 def _cause(error: Exception) -> str:

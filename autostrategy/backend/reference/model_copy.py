@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.released import Editor
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor

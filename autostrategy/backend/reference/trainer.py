@@ -11,8 +11,9 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.capture.model import Model, Spec
+from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.errors import ModelError
@@ -66,7 +67,7 @@ class ReferenceTrainer(ABC):
 class _Eager(ReferenceTrainer):
     def __init__(self, model: Any, optimizer: Any, specs: Sequence[Spec]) -> None:
         self._model, self._optimizer = model, optimizer
-        self._inputs = sum(not spec.is_label for spec in specs)
+        self._specs = specs
         self._params = {name: weight.param for name, weight in model.weights.items() if weight.is_parameter}
         # The batch and the learning rate follow weights that were swapped for float64 ones.
         self._widened = any(model.weights[n].dtype != tensors.dtype_name(p.dtype) for n, p in self._params.items())
@@ -82,7 +83,7 @@ class _Eager(ReferenceTrainer):
         with self._model._in_mode("train"), modes.quiet():
             for arrays, factor in parts:
                 arrays = [a.astype("float64") if self._widened and a.dtype == "float32" else a for a in arrays]
-                loss = self._model.loss_of([paddle.to_tensor(array) for array in arrays], self._inputs)
+                loss = self._model.caller("train", self._specs, [paddle.to_tensor(array) for array in arrays])["loss"]
                 (loss * factor).backward()
                 total += loss.item() * factor
         yield total
@@ -136,11 +137,15 @@ class _Static(ReferenceTrainer):
         model = self._model
         if isinstance(model, ProgramModel):
             return self._cloned(model._needed(), model.fetches["loss"], list(model.declared().values()))
-        inputs = sum(not spec.is_label for spec in self._specs)
         specs = [s._replace(shape=(-1, *s.shape[1:])) if s.has_rows else s for s in self._specs]
         with (
             model._in_mode("train"),
-            model._record_static(lambda batch: [model.loss_of(batch, inputs)], specs) as (ops, _, feeds, (loss,)),
+            model._record_static(lambda batch: [model.caller("train", specs, batch)["loss"]], specs) as (
+                ops,
+                _,
+                feeds,
+                (loss,),
+            ),
         ):
             return self._cloned(ops, loss, feeds)
 

@@ -6,8 +6,8 @@ from typing import Any
 import paddle
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.capture.model import Spec
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.engine import script
 from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch, as_array, placeholder

@@ -6,7 +6,7 @@ import pytest
 from paddle import nn
 
 from autostrategy.backend import inference, tensors
-from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.compression.export import Grid, shrink
 from autostrategy.models.gpt import GPT

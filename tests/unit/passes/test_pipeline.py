@@ -23,7 +23,8 @@ from pipeline_models import (
 
 from autostrategy import auto
 from autostrategy.backend import modes
-from autostrategy.compiler.compiler import Compiler, Request
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.compiler.request import Request
 from autostrategy.engine import dry_run_text
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun

@@ -16,7 +16,7 @@ from split_models import (
 )
 from split_rules import RULES_TASK
 
-from autostrategy.backend.capture.model import Spec
+from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.graph import Shard
 from autostrategy.graph.ops import TABLE, Trait
