@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+LIBRARIES_VENV ?= .venv-libraries
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 
-.PHONY: setup demo quick test parity lint
+.PHONY: setup demo quick test parity lint libraries-setup libraries libraries-quick
 
 setup: $(VENV)/installed
 
@@ -25,6 +26,25 @@ quick: setup
 # Three workers, as each spends a part of its time waiting for launches.
 test: setup
 	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+libraries-setup: $(LIBRARIES_VENV)/installed
+
+# The model libraries need an older NumPy. Paddle, pytest and this package come from the main environment.
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+$(LIBRARIES_VENV)/installed: tests/libraries/requirements.txt | $(VENV)/installed
+	$(BIN)/python -m venv --without-pip $(LIBRARIES_VENV)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(LIBRARIES_VENV)/bin/python $(SITE_PACKAGES))/main.pth"
+	@# uv installs these several times as fast as pip.
+	$(LIBRARIES_VENV)/bin/python -m pip install --quiet --disable-pip-version-check 'uv>=0.5'
+	$(LIBRARIES_VENV)/bin/python -m uv pip install --quiet --no-deps --requirement $<
+	touch $@
+
+libraries: libraries-setup
+	CENSUS_MODELS=all $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries/test_census.py
+
+libraries-quick: libraries-setup
+	CENSUS_MODELS=dozen $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries/test_census.py
 
 ifeq ($(DEVICE),gpu)
 # Paddle's GPU build is not on PyPI, so this uses the environment in which you installed it.

@@ -1,0 +1,105 @@
+"""PaddleClas. Its trainer passes `[images, labels]`. The wheel has no losses, so this is its recipes' smoothed one."""
+
+import copy
+import importlib
+import importlib.util
+import sys
+from functools import partial
+
+from paddle.nn import functional as F
+
+from census.case import SAMPLES, Model, images
+
+CLASSES = 10
+
+
+def backbone(module, name, **settings):
+    # The package's __init__ loads its inference tools and faiss, so it is registered without being run.
+    if "paddleclas" not in sys.modules:
+        spec = importlib.util.find_spec("paddleclas")
+        sys.modules["paddleclas"] = importlib.util.module_from_spec(spec)
+        sys.path.extend(spec.submodule_search_locations)  # some of its modules import `ppcls` by that name
+        importlib.import_module("paddleclas.ppcls.utils.logger").init_logger()
+    layer = getattr(importlib.import_module(f"paddleclas.ppcls.arch.backbone.{module}"), name)
+    return layer(class_num=CLASSES, **copy.deepcopy(settings))  # PP-HGNet changes a list that it is given
+
+
+def labelled(size, rng):
+    return [images(rng, size), rng.integers(0, CLASSES, SAMPLES)]
+
+
+def compute_loss(model, batch):
+    target = F.label_smooth(F.one_hot(batch[1], CLASSES), epsilon=0.1)
+    return F.cross_entropy(model(batch[0]), target, soft_label=True)
+
+
+def _model(name, module, layer, size=32, batch_norm=False, rate=0.01, norm_bias=0.0, **settings):
+    make = partial(backbone, module, layer, **settings)
+    return Model(
+        name,
+        "PaddleClas",
+        "classification",
+        make,
+        partial(labelled, size),
+        lambda: compute_loss,
+        batch_norm,
+        rate,
+        norm_bias,
+    )
+
+
+_VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4, "qkv_bias": True}
+_SWIN = {"img_size": 32, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
+_HGNET = {
+    "stem_channels": [8, 8, 16],
+    "stage_config": {"stage1": [16, 8, 16, 1, False], "stage2": [16, 8, 32, 2, True]},
+    "layer_num": 2,
+    "class_expand": 32,
+}
+
+MODELS = [
+    _model("vit", "model_zoo.vision_transformer", "VisionTransformer", **_VIT),
+    _model("swin", "legendary_models.swin_transformer", "SwinTransformer", drop_path_rate=0.0, **_SWIN),
+    _model(
+        "convnext",
+        "model_zoo.convnext",
+        "ConvNeXt",
+        depths=[1, 1, 2, 1],
+        dims=[8, 16, 32, 32],
+        layer_scale_init_value=0.5,
+    ),
+    _model(
+        "pp-lcnet",
+        "legendary_models.pp_lcnet",
+        "PPLCNet",
+        64,
+        True,
+        1e-3,
+        1.0,
+        scale=0.25,
+        dropout_prob=0.0,
+        class_expand=32,
+    ),
+    _model("pp-hgnet", "legendary_models.pp_hgnet", "PPHGNet", 32, True, 1e-2, 2.0, **_HGNET),
+    _model(
+        "repvgg",
+        "model_zoo.repvgg",
+        "RepVGG",
+        64,
+        True,
+        1e-3,
+        2.0,
+        num_blocks=[1, 2, 2, 1],
+        width_multiplier=[0.125] * 4,
+    ),
+    _model(
+        "mobilenet-v3",
+        "legendary_models.mobilenet_v3",
+        "MobileNetV3_small_x0_35",
+        64,
+        True,
+        1e-3,
+        2.0,
+        dropout_prob=0.0,
+    ),
+]

@@ -1,0 +1,82 @@
+"""PaddleFormers. Its trainer calls `model(**batch)`."""
+
+import importlib
+import sys
+import types
+from functools import partial
+
+from census.case import Model
+from census.models import text
+
+SIZES = {
+    "vocab_size": text.VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "max_position_embeddings": 32,
+    "initializer_range": 0.1,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "use_cache": False,
+    "fuse_rms_norm": False,  # it has no CPU kernel
+}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+
+
+def _import(name):
+    # Qwen's and GLM's modules import this base class of their GPU-only variants, which needs paddlefleet.
+    provider = types.ModuleType("paddleformers.transformers.gpt_provider")
+    provider.GPTModelProvider = type("GPTModelProvider", (), {"transform_rules": {}})
+    sys.modules.setdefault(provider.__name__, provider)
+    # Its mixture layers ask paddlefleet's kernels whether they can dispatch tokens between GPUs.
+    kernels = types.ModuleType("paddlefleet_ops")
+    kernels.is_deep_ep_available = lambda: False
+    sys.modules.setdefault(kernels.__name__, kernels)
+    return importlib.import_module(f"paddleformers.{name}")
+
+
+def causal_lm(folder, name, **settings):
+    layer = getattr(_import(f"transformers.{folder}.modeling"), name)
+    return layer(layer.config_class(**SIZES | settings))
+
+
+def llama_lora():
+    base, peft = causal_lm("llama", "LlamaForCausalLM"), _import("peft")
+    model = peft.LoRAModel(base, peft.LoRAConfig(target_modules=[".*_proj"], r=4, lora_alpha=8, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    return model
+
+
+def _model(name, folder, layer, kind="dense language", **settings):
+    make = partial(causal_lm, folder, layer, **settings)
+    return Model(name, "PaddleFormers", kind, make, text.causal, mixes_samples=True)
+
+
+_WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+
+MODELS = [
+    _model("llama", "llama", "LlamaForCausalLM"),
+    _model("qwen2", "qwen2", "Qwen2ForCausalLMDeprecated", tie_word_embeddings=True),
+    _model("qwen3", "qwen3", "Qwen3ForCausalLMDeprecated"),
+    _model("ernie-4.5", "ernie4_5", "Ernie4_5ForCausalLM"),
+    _model("gemma3", "gemma3_text", "Gemma3ForCausalLM", query_pre_attn_scalar=8, **_WINDOWS),
+    _model("phi3", "phi3", "Phi3ForCausalLM"),
+    _model(
+        "qwen2-moe",
+        "qwen2_moe",
+        "Qwen2MoeForCausalLMDeprecated",
+        "mixture",
+        shared_expert_intermediate_size=32,
+        **EXPERTS,
+    ),
+    _model("qwen3-moe", "qwen3_moe", "Qwen3MoeForCausalLMDeprecated", "mixture", **EXPERTS),
+    _model(
+        "gpt-oss", "gpt_oss", "GptOssForCausalLM", "mixture", num_local_experts=4, num_experts_per_tok=2, **_WINDOWS
+    ),
+    _model("glm4-moe", "glm4_moe", "Glm4MoeForCausalLMDeprecated", "mixture", n_routed_experts=4, **EXPERTS),
+    Model("llama-lora", "PaddleFormers", "dense language", llama_lora, text.causal, mixes_samples=True),
+]

@@ -1,0 +1,75 @@
+"""PaddleNLP. Its trainer calls `model(**batch)`."""
+
+import importlib
+from functools import partial
+
+from census.case import Model
+from census.models import text
+
+SIZES = {"vocab_size": text.VOCAB, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "use_cache": False}
+ENCODER = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 32,
+    "initializer_range": 0.1,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+DECODER = ENCODER | {"num_key_value_heads": 2, "seq_length": 32}
+CHATGLM = ENCODER | {"padded_vocab_size": text.VOCAB, "ffn_hidden_size": 64, "kv_channels": 8, "seq_length": 32}
+BLOOM = {"hidden_size": 32, "n_layer": 2, "n_head": 4, "hidden_dropout": 0.0, "attention_dropout": 0.0}
+T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "dropout_rate": 0.0}
+BART = {
+    "d_model": 32,
+    "max_position_embeddings": 32,
+    "init_std": 0.1,
+    **{f"{side}_layers": 2 for side in ("encoder", "decoder")},
+    **{f"{side}_attention_heads": 4 for side in ("encoder", "decoder")},
+    **{f"{side}_ffn_dim": 64 for side in ("encoder", "decoder")},
+    **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.0),
+}
+
+
+def _import(name):
+    from aistudio_sdk import hub
+
+    if not hasattr(hub, "download"):  # PaddleNLP imports it, and only calls it to fetch weights
+        hub.download = None
+    return importlib.import_module(f"paddlenlp.{name}")
+
+
+def pretrained_class(name, settings):
+    layer = getattr(_import("transformers"), name)
+    return layer(layer.config_class(**SIZES | settings))
+
+
+def qwen2_lora():
+    base, peft = pretrained_class("Qwen2ForCausalLM", DECODER), _import("peft")
+    model = peft.LoRAModel(base, peft.LoRAConfig(target_modules=[".*_proj"], r=4, lora_alpha=8, dtype="float32"))
+    model.mark_only_lora_as_trainable()
+    return model
+
+
+def _model(name, layer, settings, batch=text.causal, mixes_samples=True):
+    return Model(
+        name, "PaddleNLP", "dense language", partial(pretrained_class, layer, settings), batch, None, mixes_samples
+    )
+
+
+MODELS = [
+    _model("gpt", "GPTForCausalLM", ENCODER | {"ignore_index": text.IGNORED}),
+    _model("llama-nlp", "LlamaForCausalLM", DECODER),
+    _model("gemma", "GemmaForCausalLM", DECODER | {"head_dim": 8}),
+    _model("mistral", "MistralForCausalLM", DECODER),
+    _model("chatglm2", "ChatGLMv2ForCausalLM", CHATGLM | {"hidden_dropout": 0.0, "attention_dropout": 0.0}),
+    _model("bloom", "BloomForCausalLM", BLOOM),
+    _model("bert", "BertForMaskedLM", ENCODER, text.masked, mixes_samples=False),
+    _model(
+        "ernie", "ErnieForSequenceClassification", ENCODER | {"num_labels": 3}, text.sentence_pairs, mixes_samples=False
+    ),
+    _model("t5", "T5ForConditionalGeneration", T5, text.translation, mixes_samples=False),
+    _model("bart", "BartForConditionalGeneration", BART, text.translation, mixes_samples=False),
+    Model("qwen2-lora", "PaddleNLP", "dense language", qwen2_lora, text.causal, mixes_samples=True),
+]

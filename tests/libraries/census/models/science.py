@@ -1,0 +1,80 @@
+"""PaddleScience. Its solver passes three tuples (inputs, labels and weights), with a dict for each constraint."""
+
+import types
+
+import numpy as np
+import paddle
+
+from census.case import SAMPLES, Model
+
+
+def pinn():
+    import ppsci
+
+    return ppsci.arch.MLP(("x", "y"), ("u",), 3, 16)
+
+
+def fno():
+    import ppsci
+
+    sizes = {"in_channels": 3, "lifting_channels": 16, "projection_channels": 16, "n_layers": 2}
+    return ppsci.arch.TFNO2dNet(("a",), ("u",), 4, 4, 8, **sizes)
+
+
+def deeponet():
+    import ppsci
+
+    return ppsci.arch.DeepONet("a", "y", "u", 10, 16, 2, 2, 16, 16)
+
+
+def solver_loss(*expressions):
+    """The solver's own forward, for constraints that each compare a dict of expressions with their labels."""
+    import ppsci
+    from ppsci.utils.expression import ExpressionSolver
+
+    solver, total = ExpressionSolver(), ppsci.loss.mtl.Sum()
+    # As ppsci.solver.Solver does by default.
+    solver.nvtx_flag = False
+    paddle.jit.enable_to_static(False)
+    constraints = {str(i): types.SimpleNamespace(loss=ppsci.loss.MSELoss("mean")) for i in range(len(expressions))}
+
+    def compute_loss(model, batch):
+        inputs, labels, weights = batch
+        for columns in inputs:
+            for column in columns.values():
+                column.stop_gradient = False
+        terms, _ = solver.train_forward(expressions, inputs, model, constraints, labels, weights)
+        return {"loss": total(terms), **terms}
+
+    return compute_loss
+
+
+def laplace_loss():
+    from ppsci.autodiff import hessian
+
+    return solver_loss({"laplace": lambda out: hessian(out["u"], out["x"]) + hessian(out["u"], out["y"])}, {})
+
+
+def points(rng):
+    """Laplace's equation on the unit square, with more points inside it than on its edge."""
+    x, y = rng.random((2, 16, 1), "float32")
+    along, side = rng.random((8, 1), "float32"), rng.integers(0, 2, (8, 1)).astype("float32")
+    inputs = {"x": x, "y": y}, {"x": along, "y": side}
+    return inputs, ({"laplace": np.zeros_like(x)}, {"u": np.cos(along) * np.cosh(side)}), ({}, {})
+
+
+def fields(rng):
+    field = rng.standard_normal((SAMPLES, 3, 8, 8), "float32")
+    return ({"a": field},), ({"u": field.mean(1, keepdims=True).cumsum(-1)},), ({},)
+
+
+def functions(rng):
+    sensors, y = rng.standard_normal((SAMPLES, 10), "float32"), rng.random((SAMPLES, 1), "float32")
+    return ({"a": sensors, "y": y},), ({"u": sensors.mean(1, keepdims=True) * y},), ({},)
+
+
+MODELS = [
+    Model("pinn", "PaddleScience", "science", pinn, points, laplace_loss),
+    Model("fno", "PaddleScience", "science", fno, fields, lambda: solver_loss({})),
+    Model("deeponet", "PaddleScience", "science", deeponet, functions, lambda: solver_loss({})),
+]

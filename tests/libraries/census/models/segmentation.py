@@ -1,0 +1,74 @@
+"""PaddleSeg. Its trainer gives the model `batch["img"]`, and adds up a loss for each of the logits that come back."""
+
+from functools import partial
+
+import numpy as np
+from paddle.nn import functional as F
+
+from census.case import SAMPLES, Model, images
+
+CLASSES, IGNORED = 4, 255
+
+
+def unet():
+    from paddleseg.models import UNet
+
+    return UNet(CLASSES)
+
+
+def segformer():
+    from paddleseg.models import SegFormer
+    from paddleseg.models.backbones.mix_transformer import MixVisionTransformer
+
+    sizes = {"embed_dims": [8, 16, 32, 32], "num_heads": [2, 2, 4, 4], "depths": [2, 1, 2, 1]}
+    model = SegFormer(CLASSES, MixVisionTransformer(qkv_bias=True, **sizes), 16)
+    model.dropout.p = 0.0  # no argument sets it
+    return model
+
+
+def hrnet():
+    from paddleseg.models import FCN
+    from paddleseg.models.backbones.hrnet import HRNet
+
+    sizes = {}
+    for stage in range(1, 5):
+        sizes[f"stage{stage}_num_modules"] = 1
+        sizes[f"stage{stage}_num_blocks"] = [1] * stage
+        sizes[f"stage{stage}_num_channels"] = [4, 8, 8, 16][:stage]
+    return FCN(CLASSES, HRNet(**sizes))
+
+
+def labelled(height, width, rng):
+    """Squares of one class, with a border of ignored pixels whose width differs from image to image."""
+    label = np.kron(rng.integers(0, CLASSES, (SAMPLES, 4, 4)), np.ones((height // 4, width // 4), "int64"))
+    # Both halves of the batch ignore as many, so that a rank's count of live pixels is the average one.
+    widths = rng.integers(width // 2, width, (SAMPLES // 2, 1, 1))
+    border = np.arange(width) >= np.concatenate([widths, widths[::-1]])
+    return {"img": images(rng, height, width), "label": np.where(border, IGNORED, label), "trans_info": []}
+
+
+def cross_entropy(model, batch):
+    """The wheel's CrossEntropyLoss fails in eager Paddle 3, where it multiplies a float by an integer tensor."""
+    losses = [
+        F.cross_entropy(logits.transpose([0, 2, 3, 1]), batch["label"], ignore_index=IGNORED)
+        for logits in model(batch["img"])
+    ]
+    return sum(losses)
+
+
+def library_loss(name):
+    from paddleseg.models import losses
+
+    criterion = getattr(losses, name)()
+    return lambda model, batch: sum(criterion(logits, batch["label"]) for logits in model(batch["img"]))
+
+
+def _model(name, make, size, rate, norm_bias, make_loss=lambda: cross_entropy):
+    return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, True, rate, norm_bias)
+
+
+MODELS = [
+    _model("unet", unet, (16, 32), 1e-3, 2.0),
+    _model("segformer", segformer, (32, 32), 1e-2, 2.0),
+    _model("hrnet", hrnet, (32, 32), 1e-1, 3.0, partial(library_loss, "DiceLoss")),
+]

@@ -1,0 +1,122 @@
+"""Runs cases one after another, on each rank of a job, and leaves a file for each result."""
+
+import contextlib
+import faulthandler
+import gc
+import json
+import os
+import pickle
+import sys
+import time
+import traceback
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from autostrategy import auto
+from autostrategy.engine.dry_run import DryRun
+from census.case import seed
+from census.layouts import EAGER, FLOPS, LAYOUTS, REFERENCE
+from census.models import MODELS
+from census.reference import Outcome, Reference, train_eagerly, weights_of
+
+RANK, RANKS = int(os.environ.get("PADDLE_TRAINER_ID", 0)), int(os.environ.get("PADDLE_TRAINERS_NUM", 1))
+NUDGE = 2.0**-22
+PATIENCE = 20  # seconds that a rank that failed waits for the other to fail too
+
+
+@dataclass
+class Result:
+    model: str
+    layout: str
+    passed: bool
+    summary: str
+    details: str = ""
+    compiled: float | None = None
+
+    def __str__(self):
+        return f"{'ok  ' if self.passed else 'FAIL'} {self.model:<14} {self.layout:<8} {self.summary}"
+
+    def write(self, folder, index, rank):
+        (partial := folder / f"partial.{rank}").write_text(json.dumps(asdict(self)))
+        partial.rename(folder / f"result.{index}.{rank}")
+
+    @classmethod
+    def read_all(cls, folder, index):
+        """From the ranks that have finished this case."""
+        return [cls(**json.loads(path.read_text())) for path in sorted(folder.glob(f"result.{index}.*"))]
+
+
+@lru_cache(maxsize=2)
+def reference_for(name, shares):
+    if RANKS == 1:
+        return Reference(MODELS[name], shares)
+    return pickle.loads(_saved(name, shares).read_bytes())
+
+
+def _saved(name, shares):
+    return Path(os.environ["CENSUS_REFERENCES"], f"{name}.{shares}.pickle")
+
+
+def _shares(model):
+    return sorted({layout.shares(model) for layout in LAYOUTS.values()})
+
+
+def save_references(name):
+    """Some libraries' losses communicate when they find themselves in a launch, so one process runs eager Paddle."""
+    for shares in _shares(MODELS[name]):
+        _saved(name, shares).write_bytes(pickle.dumps(reference_for(name, shares)))
+    return Result(name, REFERENCE, True, "saved")
+
+
+def engine_for(model, strategy):
+    layer, optimizer, compute_loss = model.build()
+    start, options = weights_of(layer), {"compute_loss": compute_loss} if compute_loss else {}
+    return auto.Engine(layer, optimizer=optimizer, strategy=strategy, **options), start
+
+
+def check(name, layout_name):
+    model, layout = MODELS[name], LAYOUTS[layout_name]
+    if layout_name == EAGER:
+        errors = [
+            reference_for(name, shares).check(train_eagerly(model, shares, NUDGE), strict=True)
+            for shares in _shares(model)
+        ]
+        seconds = reference_for(name, 1).expected.seconds
+        return Result(name, EAGER, True, f"{max(errors):.2f} of the tolerance when nudged; {seconds:.3f} s an update")
+    engine, start = engine_for(model, layout.strategy(model))
+    if layout_name == FLOPS:
+        share = DryRun(engine._session, model.batches()[0], 1, None, None).to_json()["compiled_flops"]
+        return Result(name, FLOPS, True, f"{share:.1%} compiled", compiled=share)
+    seed()
+    losses = [engine.step(batch) for batch in model.batches()]
+    found = Outcome(losses, start, engine.state_dict())
+    if (shares := layout.shares(model)) > 1:
+        with contextlib.suppress(AssertionError):  # the whole batch's result is right too, and better
+            return Result(name, layout_name, True, f"{reference_for(name, 1).check(found):.2f} of the tolerance")
+    error = reference_for(name, shares).check(found)
+    return Result(name, layout_name, True, f"{error:.2f} of the tolerance" + ", share by share" * (shares > 1))
+
+
+def attempt(name, layout):
+    try:
+        return save_references(name) if layout == REFERENCE else check(name, layout)
+    except Exception as error:
+        line = str(error).strip().partition("\n")[0]
+        return Result(name, layout, False, f"{type(error).__name__}: {line}", traceback.format_exc())
+
+
+def work(folder: Path):
+    faulthandler.enable()
+    for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
+        result = attempt(*case)
+        result.write(folder, index, RANK)
+        gc.collect()
+        # Ranks that did not end alike may be in different collectives, so the next case needs a new job.
+        deadline = time.monotonic() + PATIENCE
+        while len(results := Result.read_all(folder, index)) < RANKS:
+            if not result.passed and time.monotonic() > deadline:
+                sys.exit(1)
+            time.sleep(0.02)
+        if len({each.passed or each.summary for each in results}) > 1:
+            sys.exit(1)

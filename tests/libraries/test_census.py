@@ -1,0 +1,30 @@
+"""Library models train to eager Paddle's weights. CENSUS_MODELS and CENSUS_LAYOUTS choose as run_census.py does."""
+
+import os
+
+import pytest
+from census import jobs
+from census.layouts import FLOPS, LAYOUTS
+from census.models import MODELS
+from run_census import selected
+
+NAMES = selected(os.environ.get("CENSUS_MODELS", "").split() or ["dozen"])
+LAYOUT_NAMES = os.environ.get("CENSUS_LAYOUTS", "").split() or list(LAYOUTS)
+LEAST_COMPILED = {"dense language": 1.0, "classification": 1.0, "detection": 0.9}
+
+pytestmark = pytest.mark.timeout(0)  # each case has its own, and the first test waits for them all
+
+
+@pytest.fixture(scope="module")
+def results():
+    return {(result.model, result.layout): result for result in jobs.run(NAMES, LAYOUT_NAMES)}
+
+
+@pytest.mark.parametrize("layout", LAYOUT_NAMES)
+@pytest.mark.parametrize("name", NAMES)
+def test_a_library_model(results, name, layout):
+    result = results[name, layout]
+    if not result.passed:
+        pytest.fail(f"{result.summary}\n{result.details}", pytrace=False)
+    if layout == FLOPS:
+        assert LEAST_COMPILED.get(MODELS[name].kind, 0.0) <= result.compiled <= 1.0
