@@ -1,9 +1,10 @@
 """Tracing a model and running the strategy's passes, once for each batch shape."""
 
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.specs import Spec
@@ -11,16 +12,17 @@ from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
+from autostrategy.compiler.plan_cache import PlanCache, fits
 from autostrategy.compiler.request import Request
 from autostrategy.compiler.settings import audit, mesh_for
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.analysis import dce, differentiable
 from autostrategy.graph.ir import STORE
+from autostrategy.graph.primitives.python import regions_of
 from autostrategy.strategy import Strategy
 from autostrategy.utils.garbage_collection import collector_paused
 
-_PLANS_KEPT = 64
 _SIGNIFICANT_BITS = {"bfloat16": 8, "float16": 11}
 
 
@@ -55,7 +57,7 @@ class Compiler:
         self._trained: frozenset[str] = frozenset()
         self._written: frozenset[str] = frozenset()
         self._moments = optimizer.moments() if optimizer else {}
-        self._plans: OrderedDict[Hashable, Plan] = OrderedDict()
+        self.plans = PlanCache(may_fall_back=strategy.eager_regions, is_split=self.mesh.size > self.mesh.dp)
 
     def follow_optimizer(self) -> None:
         """Each update reads the optimizer's numbers. Plans depend only on its weights, and on the moments they have."""
@@ -65,20 +67,21 @@ class Compiler:
         before, self._moments = self._moments, self.optimizer.moments()
         now = self._moments
         if now != before:
-            self._plans.clear()
+            self.plans.clear()
         if any(now.get(name, moments) != moments for name, moments in before.items()):
-            self._forget_layout()
+            self.forget_layout()
 
-    def _forget_layout(self) -> None:
+    def forget_layout(self) -> None:
         self.layout = None
         self.context.decisions.clear()
-        self._plans.clear()
+        self.plans.clear()
 
     def request(
         self, mode: str, specs: Sequence[Spec], shares: Sequence[int], outputs: bool = False
     ) -> tuple[Request, list[list[MicroBatch]]]:
         """What to compile for the largest micro-batch, and every dp rank's micro-batches."""
         self.follow_optimizer()
+        self.plans.next_batch()
         micro_batches = self.batch_split.micro_batches(shares)
         if mode == "train" and (text := underfilled(self.mesh.pp, len(micro_batches[0]))):
             self.context.note(text)
@@ -92,28 +95,32 @@ class Compiler:
         ), micro_batches
 
     @collector_paused()
-    def plan(self, request: Request, history: list[tuple[str, Graph]] | None = None) -> Plan:
-        """`history` receives the graph as it was traced, and after each pass."""
+    def plan(
+        self,
+        request: Request,
+        history: list[tuple[str, Graph]] | None = None,
+        arrays: Sequence[np.ndarray] | None = None,
+    ) -> Plan:
+        """For a micro-batch of these `arrays`. `history` receives the graph as it was traced, and after each pass."""
         key = (request, self.model.condition())
-        if key not in self._plans or history is not None:
-            graph = self._trace(request)
-            doubled = partial(self._doubled, request) if request.is_micro_batch else None
-            steps = [("traced", graph)] if history is not None else []
-            for name, graph in self.manager.steps(graph, replace(self.context, doubled=doubled)):  # noqa: B020
-                if history is not None:
-                    steps.append((name, graph))
+        if history is None and (plan := self.plans.find(key, arrays)):
+            return plan
+        graph = self._trace(request, arrays)
+        doubled = partial(self._doubled, request) if request.is_micro_batch else None
+        steps = [("traced", graph)] if history is not None else []
+        for name, graph in self.manager.steps(graph, replace(self.context, doubled=doubled)):  # noqa: B020
             if history is not None:
-                history += steps
-            self.layout = self.layout or graph
-            self._plans[key] = Plan(graph)
-            if len(self._plans) > _PLANS_KEPT:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return self._plans[key]
+                steps.append((name, graph))
+        if history is not None:
+            history += steps
+        self.layout = self.layout or graph
+        return self.plans.add(key, Plan(graph))
 
-    def _forward(self, request: Request) -> Graph:
+    def _forward(self, request: Request, arrays: Sequence[np.ndarray] | None = None) -> Graph:
         traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs)
-        graph = traces[key] = traces.get(key) or self.model.trace(*key)
+        graph = traces.get(key)
+        if graph is None or not fits(graph, arrays):
+            graph = traces[key] = self.model.trace(*key, arrays)
         wanted = {n: out for n, out in graph.outputs.items() if request.outputs or not n.startswith("output")}
         return dce(graph.replace(outputs=wanted, training=request.mode == "train"))
 
@@ -123,13 +130,20 @@ class Compiler:
         except ModelError:
             return None  # the batch size is fixed
 
-    def _trace(self, request: Request) -> Graph:
-        graph = self._forward(request)
+    def _trace(self, request: Request, arrays: Sequence[np.ndarray] | None) -> Graph:
+        graph = self._forward(request, arrays)
+        for region in regions_of(graph):
+            if not self.strategy.eager_regions:
+                raise ModelError(
+                    f"{region.cause}, so this call cannot be compiled, and {self.strategy.where('eager_regions')} is "
+                    "false; set it to true to run the call eagerly, or write it with Paddle's ops alone"
+                )
+            self.context.note(f"{region.cause}, so the call around it runs eagerly; a dry run shows what that costs")
         written = self._written | {graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}
         trained = self._trainable(graph) if graph.training else self._trained
         if (trained, written) != (self._trained, self._written):
             self._trained, self._written = trained, written
-            self._forget_layout()
+            self.forget_layout()
         variables = {
             name: replace(variable, trainable=name in trained, is_weight=variable.is_weight and name not in written)
             for name, variable in graph.variables.items()

@@ -1,7 +1,7 @@
 """One model under one strategy: compiling, placing the state, and running batches."""
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
@@ -21,7 +21,9 @@ from autostrategy.compiler.pass_manager import Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine import rank_checks
+from autostrategy.engine.agreement import Agreement
 from autostrategy.engine.batch import Batch
+from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Interpreter
 from autostrategy.runtime.mesh_groups import MeshGroups
@@ -31,11 +33,13 @@ from autostrategy.runtime.profiler.trace import Trace
 from autostrategy.runtime.state.sources import ModelSource, Source
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
+from autostrategy.runtime.trial import Trial
 from autostrategy.strategy import Strategy
 from autostrategy.utils.terminal import printable
 
 _HALF_UPDATED = "the weights are half updated, so they can be neither used nor saved; load a checkpoint to go on"
 
+_MOST_ATTEMPTS = 100  # at one batch
 _NOT_IN_OPTIMIZER = (
     "the optimizer's state_dict() lacks the moments, which the engine keeps; to go on from them later, use the "
     "engine's save() and load()"
@@ -46,6 +50,10 @@ _log.propagate = False  # Paddle gives the root logger a handler with a noisy fo
 
 
 _used_optimizers: WeakSet[Any] = WeakSet()
+
+
+def _first_rows(batch: Batch, samples: int) -> list[np.ndarray]:
+    return batch.rows(0, MicroBatch(0, samples, False, (0, 0)))
 
 
 class _OpenBatch(NamedTuple):
@@ -75,6 +83,7 @@ class Session:
         self._source: Source | None = None
         self._told: set[str] = set()
         self._has_trained = False
+        self._batches = 0
         self._open: _OpenBatch | None = None
 
     def note(self, text: str) -> None:
@@ -173,17 +182,25 @@ class Session:
         """Every dp rank's micro-batches, and a plan for each of this rank's."""
         shares = self._shares(batch)
         self.samples = sum(shares)
+        self.model.examples = partial(_first_rows, batch)
         request, micro_batches = self.compiler.request(mode, batch.specs, shares, outputs)
         if request.is_micro_batch:
             batch.check_rows()
-        # Every rank compiles the largest micro-batch first, so that all place the weights alike.
-        self.plan = self.compiler.plan(request)
-        own = micro_batches[self.axes.data_rank]
+        own, rows = micro_batches[self.axes.data_rank], self._rows(batch, micro_batches)
         if not request.is_micro_batch:
+            self.plan = self.compiler.plan(request, arrays=rows(own[0]))
             return micro_batches, [self.plan]
-        sizes = sorted({micro_batch.size for micro_batch in own} - {request.samples})
-        plans = {request.samples: self.plan} | {size: self.compiler.plan(request.sized(size)) for size in sizes}
-        return micro_batches, [plans[micro_batch.size] for micro_batch in own]
+        if self.compiler.layout is None and own[0].size != request.samples:
+            self.compiler.plan(request)  # every rank compiles the largest micro-batch first, to place the weights alike
+        plans = [self.compiler.plan(request.sized(each.size), arrays=rows(each)) for each in own]
+        self.plan = plans[0]
+        return micro_batches, plans
+
+    def _rows(self, batch: Batch, micro_batches: list[list[MicroBatch]]) -> Callable[[MicroBatch], list[np.ndarray]]:
+        if len(micro_batches) * len(micro_batches[0]) == 1:
+            return lambda _: list(batch.arrays)
+        before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
+        return partial(batch.rows, sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real))
 
     def run(self, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
         """One batch, with an update in "train" mode. Returns the graph's outputs for the whole batch."""
@@ -199,23 +216,41 @@ class Session:
                 self._note_what_is_left_behind()
             rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
-            micro_batches, plans = self.prepare(mode, batch, outputs)
-            _, state = self._trace, self.state()  # a bad trace_path is refused before any work
-            state.reload(None if mode == "train" else "param")
-            state.round_masters()
-            self._take_loaded_moments(state)
-            for hook in hooks(self.compiler, StatefulPass.before_batch):
-                hook(state, self.compiler.context)
-            update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
-            before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
-            first = sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real)
-            rows = partial(batch.rows, first) if len(micro_batches) * len(plans) > 1 else lambda _: list(batch.arrays)
-            with ExitStack() as scope:
-                scope.enter_context(state.offload_store.deferring())
-                scope.enter_context(self.profiler.traced(mode, updates=state.counters.updates))
-                interpreter = Interpreter(state, update, micro_batches, plans, rows)
-                interpreter.forward_backward()
-                self._open = _OpenBatch(interpreter, state, update, scope.pop_all())
+            self._batches += 1
+            if not any(self._attempt(batch, mode, outputs) for _ in range(_MOST_ATTEMPTS)):
+                raise ModelError(
+                    "the model takes a branch on a tensor that differs between parts of the batch, or from run to run; "
+                    "set eager_regions to true, or use paddle.where"
+                )
+
+    def _attempt(self, batch: Batch, mode: str, outputs: bool) -> bool:
+        """Run the batch under the plans that seem to fit it. If they do not, nothing has changed."""
+        micro_batches, plans = self.prepare(mode, batch, outputs)
+        is_placed = self.placed is not None and self.placed.layout is self.compiler.layout
+        agreement = Agreement(self.compiler, self.axes, plans, is_placed)
+        if not agreement.can_run():
+            return False
+        _, state = self._trace, self.state()  # a bad trace_path is refused before any work
+        state.reload(None if mode == "train" else "param")
+        state.round_masters()
+        self._take_loaded_moments(state)
+        for hook in hooks(self.compiler, StatefulPass.before_batch):
+            hook(state, self.compiler.context)
+        update = Update(state, self.optimizer, self.note) if mode == "train" and self.optimizer else None
+        trial = Trial(state, plans) if agreement.may_miss else None
+        with ExitStack() as scope:
+            scope.enter_context(state.offload_store.deferring())
+            scope.enter_context(self.profiler.traced(mode, updates=state.counters.updates))
+            interpreter = Interpreter(state, update, micro_batches, plans, self._rows(batch, micro_batches), trial)
+            interpreter.forward_backward()
+            if trial and not agreement.held(trial, self._batches, self.strategy.eager_regions):
+                for bucket_state in state.buckets.values():
+                    bucket_state.wait()
+                return False
+            if assumes := plans[0].graph.assumes:
+                assumes.apply_writes()
+            self._open = _OpenBatch(interpreter, state, update, scope.pop_all())
+        return True
 
     def update(self) -> dict[str, np.ndarray]:
         """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""

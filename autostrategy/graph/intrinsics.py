@@ -8,6 +8,10 @@ class Intrinsic(Enum):
     START = auto()
     WAIT = auto()
 
+    GUARD = auto()
+    EAGER_REGION = auto()
+    EAGER_REGION_GRAD = auto()
+
     ALL_REDUCE = auto()
     ALL_GATHER = auto()
     REDUCE_SCATTER = auto()

@@ -260,6 +260,7 @@ class Graph:
     storage: StorageConfig = field(default_factory=StorageConfig)
     buckets: tuple[Bucket, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)
+    assumes: Any = None  # the backend's record of what tracing took for granted
 
     @cached_property
     def names(self) -> dict[Value, str]:

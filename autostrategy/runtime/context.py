@@ -1,9 +1,11 @@
 """What a primitive is told of the work that it is part of."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -17,8 +19,10 @@ from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.trial import Trial
 
 T = TypeVar("T")
+_REGION_SEEDS = 1 << 30  # above the numbers of any graph's own
 
 
 @dataclass
@@ -33,6 +37,8 @@ class ExecutionContext:
     arrays: Sequence[np.ndarray] = ()
     totals: Sequence[np.ndarray] = field(default_factory=list)
     thread: str = "main"
+    trial: Trial | None = None
+    _seeds: Iterator[int] = field(default_factory=partial(count, _REGION_SEEDS))
 
     @property
     def axes(self) -> MeshGroups:
@@ -67,6 +73,10 @@ class ExecutionContext:
         if feed.kind == "total":
             return tensors.cast(tensors.from_numpy(self.totals[feed.number]), like.dtype)
         return tensors.full(like.shape, self._number(feed), like.dtype)
+
+    def next_seed(self) -> int:
+        """For the random ops of this micro-batch's next eager region on this stage."""
+        return int(self._number(Feed("seed", next(self._seeds) + (self.axes.stage << 20))))
 
     def _number(self, feed: Feed) -> float:
         counters = self.state.counters

@@ -15,6 +15,7 @@ from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.outputs import Outputs
 from autostrategy.runtime.routines import Frame
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.trial import Trial
 from autostrategy.schedule import Action
 
 
@@ -26,6 +27,7 @@ class Interpreter:
         micro_batches: Sequence[Sequence[MicroBatch]],
         plans: Sequence[Plan],
         arrays: Callable[[MicroBatch], list[np.ndarray]],
+        trial: Trial | None = None,
     ) -> None:
         """`micro_batches` are those of every dp rank; `plans` has one plan for each of this rank's."""
         self._axes, self._profiler, self._plans = state.axes, state.profiler, plans
@@ -46,6 +48,7 @@ class Interpreter:
                 self._share(micro_batch),
                 rank_share,
                 arrays(micro_batch),
+                trial=trial,
             )
             for micro, micro_batch in enumerate(own)
         ]
@@ -89,7 +92,7 @@ class Interpreter:
         routines.run(routine, frame)
         if routine.gives:
             self._mail[role, _next(role, chunk), micro] = [frame[value] for value in routine.gives]
-        if ctx.micro_batch.real:
+        if ctx.micro_batch.real and not (ctx.trial and ctx.trial.is_lost):
             for name, value in routine.reports.items():
                 self._outputs.add(name, plan.graph.outputs[name], ctx.micro_batch, tensors.to_numpy(frame[value]))
         for value in routine.frees:

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from autostrategy.backend import tensors
+from autostrategy.backend.capture.regions.running import MissError
 from autostrategy.backend.lower import executor
 from autostrategy.backend.lower.templates import takes_seed
 from autostrategy.backend.tensors import Tensor
@@ -17,6 +18,7 @@ from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.primitives import implementation
+from autostrategy.runtime.trial import Trial, blanks, involves_others
 
 _FAILURES = (ValueError, RuntimeError, IndexError, OSError)  # what Paddle's kernels raise
 
@@ -41,19 +43,32 @@ _lowered: "WeakKeyDictionary[Routine, list[Callable[[Frame], Sequence[Tensor]]]]
 def run(routine: Routine, frame: Frame) -> None:
     if routine not in _lowered:
         _lowered[routine] = [_lower(step) for step in routine.steps]
-    checksums = frame.checksums
+    checksums, trial = frame.checksums, frame.ctx.trial
     if checksums:
         checksums.record(frame, routine.takes)
     for step, call in zip(routine.steps, _lowered[routine]):
         if checksums:
             checksums.before(frame, step)
-        frame.update(zip(step.outputs, call(frame)))
+        frame.update(zip(step.outputs, call(frame) if trial is None else _tried(trial, step, call, frame)))
         if checksums:
             checksums.after(frame, step)
         for value in step.frees:
             del frame[value]
     if checksums:
         checksums.verify(frame, (*routine.gives, *routine.reports.values()), "it was handed on")
+
+
+def _tried(trial: Trial, step: Step, call: Callable[[Frame], Sequence[Tensor]], frame: Frame) -> Sequence[Tensor]:
+    if involves_others(step):
+        return call(frame)
+    try:
+        if not trial.is_lost:
+            return call(frame)
+    except MissError as error:
+        trial.misses.append(error.miss)
+    except ModelError as error:
+        trial.error = error
+    return blanks(step)
 
 
 def run_primitive(op: Op, frame: Frame) -> Sequence[Tensor]:

@@ -91,12 +91,12 @@ class Lifter:
             elif name not in _SKIPPED and not self._fold(op):
                 self._lift(op)
 
-    def finish(self) -> list[Op]:
-        """The ops, with a load before the first use of each variable that they write, and a store after."""
+    def finish(self, lifted: list[Op] | None = None) -> list[Op]:
+        """The ops, or `lifted` in their place, with each variable that they write loaded first and stored after."""
         copies = {variable: variable.like() for variable in self._written.values()}
         ops: list[Op] = []
         waiting = dict(copies)
-        for op in self.ops:
+        for op in self.ops if lifted is None else lifted:
             for variable in op.inputs:
                 if variable in waiting:
                     ops.append(_beside(op, LOAD, (variable,), (waiting.pop(variable),)))
@@ -123,9 +123,7 @@ class Lifter:
         sources = op.operands_source()
         args = tuple(self._operand(op, source) for source in sources)
         kind = op.name().split(".", 1)[1]
-        place: dict[str, Any] = {}
-        if self._scope:
-            place = {"scope": self._scope(op), "source": source_line(op), "marks": marks_of(op)}
+        place = self._place(op)
         if SHARD in place.get("marks", ()):  # an annotation counts even though nothing reads its result
             if isinstance(args[0], Value):
                 self.ops.append(Op(ANNOTATION.kind, args, (), {}, ANNOTATION, **place))
@@ -151,6 +149,16 @@ class Lifter:
         if self._scope and lifted.impl is not DETACH:
             self._stop_gradients(op, lifted)
             self._follow_writes(lifted, sources)
+
+    def _place(self, op: Any) -> dict[str, Any]:
+        return {"scope": self._scope(op), "source": source_line(op), "marks": marks_of(op)} if self._scope else {}
+
+    def as_value(self, arg: Value | Const) -> Value:
+        if isinstance(arg, Value):
+            return arg
+        template = copy_template()
+        self.ops.append(Op("assign", (arg,), (Value(arg.shape, arg.dtype),), template.attrs, template))
+        return self.ops[-1].result
 
     def _operand(self, op: Any, source: Any) -> Any:
         arg = self[source]

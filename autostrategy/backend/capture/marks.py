@@ -20,7 +20,7 @@ def last_op_id() -> int:
     return -1 if block.empty() else int(block.back().id())
 
 
-def _newest_first(block: Any) -> Iterator[Any]:
+def newest_first(block: Any) -> Iterator[Any]:
     """Listing `block.ops` for each marked region would take time quadratic in the model's depth."""
     current = pir.get_current_insertion_point()
     pir.set_insertion_point_to_block_end(block)
@@ -63,7 +63,7 @@ def marking(key: str, text: str) -> Iterator[None]:
         return
     before = last_op_id()
     yield
-    for op in _newest_first(_block()):
+    for op in newest_first(_block()):
         if op.id() <= before or op.name() == "builtin.parameter":
             break
         mark(op, key, text)

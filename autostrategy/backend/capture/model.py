@@ -9,11 +9,10 @@ import numpy as np
 from autostrategy.backend.capture.lift import Lifter, value_of
 from autostrategy.backend.capture.marks import weight_marks
 from autostrategy.backend.capture.specs import Spec
-from autostrategy.backend.lower.templates import copy_template
 from autostrategy.backend.state.scope import Startup
 from autostrategy.backend.state.weights import DroppedWeight, OwnedWeight, Weight
 from autostrategy.errors import ModelError
-from autostrategy.graph import Const, Feed, Graph, Op, Output, Value, Variable
+from autostrategy.graph import Feed, Graph, Op, Output, Value, Variable
 from autostrategy.graph.ir import STORE, Call
 
 Scope = Callable[[Any], tuple[Call, ...]]
@@ -25,11 +24,13 @@ class Model(ABC):
         self.keys: dict[str, str] = {}  # of state_dict(), each to its weight's name
         self.dropped: dict[str, str] = {}  # what `keys` has lost to the strategy
         self.logged: set[str] = set()  # the fetches that the progress bar shows
+        # Gives the arrays of so many samples, for the traces that have no example of their own.
+        self.examples: Callable[[int], Sequence[np.ndarray]] | None = None
         self._startup = Startup()
 
     @abstractmethod
-    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
-        """The forward graph in "train", "eval" or "predict" mode."""
+    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
+        """The forward graph in "train", "eval" or "predict" mode. Where values matter, it follows the `example`."""
 
     def condition(self) -> Hashable:
         """What the user may change between updates that changes the graph."""
@@ -70,8 +71,16 @@ class Model(ABC):
         for source, value in zip(feeds, fed):
             lifter.bind(source, value)
         lifter.lift(op for op in ops if op.name() not in ("builtin.parameter", "pd_op.data"))
-        found = {name: Output(_as_value(lifter, lifter[source])) for name, source in outputs.items()}
-        lifted = lifter.finish()
+        found = {name: Output(lifter.as_value(lifter[source])) for name, source in outputs.items()}
+        return self._graph(lifter.finish(), [(s, values[w.name], w) for s, w in state], fed, found)
+
+    def _graph(
+        self,
+        lifted: Sequence[Op],
+        state: Sequence[tuple[Any, Value, Weight]],
+        fed: Mapping[Value, Feed],
+        found: dict[str, Output],
+    ) -> Graph:
         for number, op in enumerate(op for op in lifted if "fetch" in op.marks):
             name = op.marks["fetch"] or f"fetch{number}"
             found[f"fetch:{name}"] = Output(op.result)
@@ -79,8 +88,8 @@ class Model(ABC):
                 self.logged.add(name)
         written = {op.args[0] for op in lifted if op.impl is STORE}
         variables = {}
-        for source, weight in state:
-            name, value = weight.name, values[weight.name]
+        for source, value, weight in state:
+            name = weight.name
             if value in written and weight.is_parameter and not weight.frozen:
                 raise ModelError(
                     f"the program writes to the trainable parameter {name}; leave updates to the optimizer, "
@@ -89,14 +98,6 @@ class Model(ABC):
             is_weight = weight.is_parameter and value.is_float and value not in written
             variables[name] = Variable(value, is_weight, marks=weight_marks(weight.param, source))
         return Graph(tuple(lifted), variables, fed, found)
-
-
-def _as_value(lifter: Lifter, arg: Value | Const) -> Value:
-    if isinstance(arg, Value):
-        return arg
-    template = copy_template()
-    lifter.ops.append(Op("assign", (arg,), (Value(arg.shape, arg.dtype),), template.attrs, template))
-    return lifter.ops[-1].result
 
 
 def state_sources(ops: Sequence[Any]) -> Iterator[Any]:

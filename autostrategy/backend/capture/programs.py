@@ -75,7 +75,7 @@ class ProgramModel(Model):
     def condition(self) -> Hashable:
         return super().condition(), tuple(self.fetches)
 
-    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
+    def trace(self, mode: str, specs: Sequence[Spec], example: Any = None) -> Graph:
         state = [(weight.param, weight) for weight in self.weights.values()]
         feeds = list(self.declared().values())
         graph = self._lift(self._needed(), state, feeds, self.fetches, _named_scopes())

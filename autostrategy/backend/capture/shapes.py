@@ -12,6 +12,7 @@ from autostrategy.backend.lower.executor import executable
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import map_args
+from autostrategy.graph.primitives.python import EAGER_REGION
 
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique", "bincount", "nms", "multiclass_nms", "sequence_mask")
 _LONGEST_SHAPE = 9  # an integer tensor up to this long may be a shape, or an axis or a count
@@ -34,7 +35,7 @@ def specialize(graph: Graph, shapes: Mapping[Value, tuple[int, ...]]) -> Graph:
     for op in graph.ops:
         op = op.reading(lambda value: known.get(value, value))
         if op.primitive:
-            found = [op.args[0].shape] * len(op.results)
+            found = [value.shape if op.impl is EAGER_REGION else op.args[0].shape for value in op.results]
         else:
             op = op.reading(lambda value: constants.get(value, value))
             found = _result_shapes(op)

@@ -1,31 +1,33 @@
 """Tracing a Layer, built in eager or in static mode, with its loss."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import paddle
-from paddle.jit.dy2static.utils import graph_tracing_guard
-from paddle.pir.core import _convert_into_value
 
 from autostrategy.backend import modes
-from autostrategy.backend.capture import autocast, marks
+from autostrategy.backend.capture import autocast
+from autostrategy.backend.capture.breaks import Stack, words_of
 from autostrategy.backend.capture.calling import Caller
-from autostrategy.backend.capture.lift import users_line
-from autostrategy.backend.capture.model import Model, Scope, ancestry, state_sources
+from autostrategy.backend.capture.climbing import Climb
+from autostrategy.backend.capture.examples import closed, fitted
+from autostrategy.backend.capture.ladder import Ladder
+from autostrategy.backend.capture.model import Model, ancestry, state_sources
+from autostrategy.backend.capture.patching import replaced
+from autostrategy.backend.capture.program import Scopes
 from autostrategy.backend.capture.shapes import specialize
-from autostrategy.backend.capture.shortcuts import quick_tracing, without_layer_labels
+from autostrategy.backend.capture.shortcuts import without_layer_labels
 from autostrategy.backend.capture.specs import Spec, feed_types
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.backend.state.weights import EagerWeight, Weight
 from autostrategy.errors import ModelError
-from autostrategy.graph import Graph
+from autostrategy.graph import Graph, Output
 from autostrategy.graph.analysis import dce
-from autostrategy.graph.ir import Call
 from autostrategy.utils.terminal import show_name
 
 
@@ -41,15 +43,15 @@ class LayerModel(Model):
         self._by_identity: dict[Hashable, Weight] = {}
         self._captured = self._counted = 0  # weights without a key, among the first so many
         self._roots = [(p, root) for p, root in self.caller.roots.items() if isinstance(root, paddle.nn.Layer)]
-        self._layers = {
+        self.layers = {
             id(sublayer): (path, sublayer)
             for prefix, root in reversed(self._roots)
             for path, sublayer in root.named_sublayers(prefix, include_self=True)
         }
         self._children = self._child_ids()
-        self._volatile: set[tuple[int, str]] = set()  # attributes that forward itself changes, such as a counter
+        self._ladder = Ladder()
         owners: dict[Hashable, list[Any]] = {}
-        for _, sublayer in self._layers.values():
+        for _, sublayer in self.layers.values():
             for param in (param for param in sublayer._parameters.values() if param is not None):
                 owners.setdefault(_identity(param), [layer] if self._is_layer else []).append(sublayer)
         for prefix, root in self._roots:
@@ -93,12 +95,20 @@ class LayerModel(Model):
         flags = tuple((w.frozen, w.has_gradient_hooks()) for w in self.weights.values() if w.is_parameter)
         if self._child_ids() != self._children:
             raise ModelError("a sublayer was added or replaced after the engine was made; make a new engine")
-        return flags, self._swaps, tuple(value for key, value in self._settings().items() if key not in self._volatile)
+        modes = tuple(layer.training for _, layer in self.layers.values())
+        return flags, self._swaps, modes, self._settings() if self._is_static else ()
+
+    @property
+    def _is_static(self) -> bool:
+        return isinstance(next(iter(self.weights.values()), None), ScopeWeight)
+
+    def weight_of(self, tensor: Any) -> Weight | None:
+        return self._by_identity.get(id(tensor))
 
     def _own_tensors(self) -> dict[tuple[str, str], Any]:
         return {
             (path, name): tensor
-            for path, layer in self._layers.values()
+            for path, layer in self.layers.values()
             for held in (layer._parameters, layer._buffers)
             for name, tensor in held.items()
         }
@@ -124,17 +134,17 @@ class LayerModel(Model):
         else:
             self._swaps += 1
 
-    def _settings(self) -> dict[tuple[int, str], Any]:
-        """The layers' plain attributes, such as `training` or a dropout rate, which tracing bakes in."""
-        return {
-            (key, name): value
-            for key, (_, layer) in self._layers.items()
+    def _settings(self) -> tuple[Any, ...]:
+        """The plain attributes of layers that were built in static mode, such as a dropout rate."""
+        return tuple(
+            value
+            for _, layer in self.layers.values()
             for name, value in vars(layer).items()
             if type(value) in (bool, int, float, str) and name[0] != "_"
-        }
+        )
 
     def _child_ids(self) -> list[int]:
-        return [id(child) for _, layer in self._layers.values() for child in layer._sub_layers.values()]
+        return [id(child) for _, layer in self.layers.values() for child in layer._sub_layers.values()]
 
     def start_training(self) -> None:
         """A model that is in training mode already keeps the layers that the user put in eval mode."""
@@ -142,42 +152,50 @@ class LayerModel(Model):
             if not root.training:
                 root.train()
 
-    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
-        forward = partial(self.caller, mode, specs)
+    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
         self.follow_assignments()
-        before = self._settings()
-        is_static = any(isinstance(weight, ScopeWeight) for weight in self.weights.values())
-        record = self._record_static if is_static else self._record_eager
+        with self._in_mode(mode), modes.quiet() as caught:
+            graph = self._trace_static(mode, specs) if self._is_static else self._trace_eager(mode, specs, example)
+        if self._is_static:
+            _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
+        return specialize(dce(graph), {})
+
+    def _trace_eager(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None) -> Graph:
+        types, roots = feed_types(specs), list(self.caller.roots.values())
+        if example is None and self.examples is not None:
+            example = self.examples(closed([next((spec.shape[0] for spec in specs if spec.has_rows), 1)])[0])
+        with modes.eager():
+            climb = Climb(
+                self, self._ladder, mode, roots, partial(self.caller, mode, specs), types, fitted(example, types)
+            )
+            recording, ops, assumptions = climb.run()
+        program = recording.program
+        state = [(source, value, self._adopt(None, tensor)) for source, value, tensor in program.captured]
+        outputs = {name: Output(value) for name, value in recording.outputs.items()}
+        return self._graph(ops, state, program.feeds, outputs).replace(assumes=assumptions)
+
+    def _trace_static(self, mode: str, specs: Sequence[Spec]) -> Graph:
+        scopes, call = Scopes(self.layers), paddle.nn.Layer.__call__
+
+        def scoped(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with scopes.calling(layer):
+                return call(layer, *args, **kwargs)
+
         try:
             with (
-                self._in_mode(mode),
-                self._scopes() as scope,
+                replaced([(paddle.nn.Layer, "__call__", scoped)]),
                 autocast.marking_disabled_regions(),
-                modes.quiet() as caught,
-                record(forward, specs) as (ops, state, feeds, outputs),
+                self._record_static(partial(self.caller, mode, specs), specs) as (ops, state, feeds, outputs),
             ):
-                graph = self._lift(ops, state, feeds, outputs, scope)
+                return self._lift(ops, state, feeds, outputs, scopes)
         except ModelError:
             raise
         except Exception as error:
             shapes = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in feed_types(specs))
+            place = Stack.raising(error).line or "the model"
             raise ModelError(
-                f"the model and its loss cannot be traced for the arrays {shapes}: {_cause(error)}"
+                f"the model and its loss cannot be traced for the arrays {shapes}: {place}: {words_of(error)}"
             ) from error
-        after = self._settings()
-        self._volatile.update(key for key in after if before.get(key) != after[key])
-        self._children, self._tensors = self._child_ids(), self._own_tensors()
-        _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
-        return specialize(dce(graph), {})
-
-    @contextmanager
-    def _record_eager(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
-        program = paddle.static.Program()
-        with modes.building(program), quick_tracing(), graph_tracing_guard(program) as context:
-            feeds = _declared(specs)
-            results = {name: _convert_into_value(result) for name, result in forward(feeds).items()}
-        state = [(source, self._adopt(None, tensor)) for tensor, source in zip(*context.get_params_with_values())]
-        yield program.global_block().ops, state, feeds, results
 
     @contextmanager
     def _record_static(self, forward: Callable[..., Any], specs: Sequence[Spec]) -> Iterator[Any]:
@@ -200,7 +218,7 @@ class LayerModel(Model):
     @contextmanager
     def _in_mode(self, mode: str) -> Iterator[None]:
         """Training goes by the layers' own modes, as an eager loop does."""
-        before = [(layer, layer.training) for _, layer in self._layers.values()]
+        before = [(layer, layer.training) for _, layer in self.layers.values()]
         for layer, training in before:
             layer.training = training and mode == "train"
         try:
@@ -209,41 +227,11 @@ class LayerModel(Model):
             for layer, training in before:
                 layer.training = training
 
-    @contextmanager
-    def _scopes(self) -> Iterator[Scope]:
-        """Yields the layers that were being called when an op was built."""
-        since: list[int] = [-1]
-        stacks: list[tuple[Call, ...]] = [()]
-
-        def enter(layer: Any, inputs: Any) -> None:
-            since.append(marks.last_op_id())
-            stacks.append((*stacks[-1], Call(self._layers[id(layer)][0], type(layer).__name__, len(stacks))))
-
-        def leave(layer: Any, inputs: Any, outputs: Any) -> None:
-            since.append(marks.last_op_id())
-            stacks.append(stacks[-1][:-1])
-
-        layers = [layer for _, layer in self._layers.values()]
-        hooks = [layer.register_forward_pre_hook(enter) for layer in layers]
-        hooks += [layer.register_forward_post_hook(leave) for layer in layers]
-        try:
-            yield lambda op: stacks[bisect_left(since, op.id()) - 1]
-        finally:
-            for hook in hooks:
-                hook.remove()
+    in_mode = _in_mode
 
 
 def _declared(specs: Sequence[Spec]) -> list[Any]:
     return [paddle.static.data(f"batch{i}", list(shape), dtype) for i, (shape, dtype) in enumerate(feed_types(specs))]
-
-
-def _cause(error: Exception) -> str:
-    """The innermost line of the user's and the error's own words, out of the long report that tracing gives."""
-    text = str(error).strip()
-    place = users_line(reversed(text.splitlines()))
-    words = re.split(r"\n\s*(?=\w+(?:Error|Exception): )", text)[-1]
-    advice = "; write x.shape[0], or make the lambda a def" if "has no len()" in words else ""
-    return f"{place}: {words}{advice}" if place else f"{words}{advice}"
 
 
 def _refuse_lost_writes(graph: Graph, warned: Sequence[str]) -> None:

@@ -24,7 +24,7 @@ def _set(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def _layers(model: Model) -> list[Any]:
-    return [layer for _, layer in model._layers.values()] if isinstance(model, LayerModel) else []
+    return [layer for _, layer in model.layers.values()] if isinstance(model, LayerModel) else []
 
 
 def _training_ops(model: Model, *names: str) -> list[Any]:

@@ -47,5 +47,5 @@ class ModelCopy(Model):
         self._model, self.keys, self.dropped = model, dict(model.keys), dict(model.dropped)
         self.weights = {name: _Copy(weight) for name, weight in model.weights.items()}
 
-    def trace(self, mode: str, specs: Sequence[Spec]) -> Graph:
-        return self._model.trace(mode, specs)
+    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
+        return self._model.trace(mode, specs, example)

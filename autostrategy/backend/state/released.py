@@ -46,7 +46,10 @@ def restore(param: Any) -> None:
 
 
 def refuse_call(layer: Any, inputs: Any) -> None:
-    if paddle.in_dynamic_mode() and any(map(is_released, layer.parameters())):
+    """In an eager region the layers' tables are no dicts, and give the engine's tensors."""
+    tables = (each._parameters for each in layer.sublayers(include_self=True))
+    own = (param for table in tables if isinstance(table, dict) for param in table.values())
+    if paddle.in_dynamic_mode() and any(map(is_released, own)):
         raise ModelError(RELEASED)
 
 

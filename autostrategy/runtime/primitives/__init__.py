@@ -8,7 +8,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Op, Primitive
 from autostrategy.graph.intrinsics import Intrinsic
 from autostrategy.runtime.context import ExecutionContext
-from autostrategy.runtime.primitives import buckets, collectives, optimizer
+from autostrategy.runtime.primitives import buckets, collectives, optimizer, python
 
 
 def implementation(primitive: Primitive) -> Callable[..., Any]:
@@ -41,4 +41,5 @@ _INTRINSICS: dict[Intrinsic, Callable[..., Any]] = {
     **buckets.INTRINSICS,
     **collectives.INTRINSICS,
     **optimizer.INTRINSICS,
+    **python.INTRINSICS,
 }

@@ -19,6 +19,7 @@ from autostrategy.graph import Const, Feed, Graph, Mesh, Op, Output, Value
 from autostrategy.graph.analysis import downstream
 from autostrategy.graph.ir import map_args
 from autostrategy.graph.ops import Trait, has
+from autostrategy.graph.primitives.python import EAGER_REGION
 
 
 def _times(x: Any, factor: Any) -> Any:
@@ -57,6 +58,8 @@ class _Weighting:
         apart = [value for value in op.inputs if value in self.parts or value in self.local]
         untouched = self.whole.keys().isdisjoint(op.inputs)
         in_prelude = untouched and not apart and self.totals.admit(op)
+        if op.impl is EAGER_REGION:
+            self._through_region(op, cause if cause is not op else None)
         if op.effect or not op.results:
             return
         if op.result in self.rows:
@@ -72,6 +75,12 @@ class _Weighting:
             cause = cause or next((self.local[value] for value in apart if value in self.local), None)
         else:
             self.local.update(dict.fromkeys(op.results, self.local.get(apart[0], op)))
+        if cause:
+            self.inexact.update(dict.fromkeys(op.results, cause))
+
+    def _through_region(self, op: Op, cause: Op | None) -> None:
+        """What a region makes of the samples is taken for a mean over them."""
+        self.local.update({value: op for value in op.outs[0] if value not in self.rows})
         if cause:
             self.inexact.update(dict.fromkeys(op.results, cause))
 

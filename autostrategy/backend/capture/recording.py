@@ -1,0 +1,232 @@
+"""One attempt at a trace: the user's Python runs on symbolic tensors, and the calls that cannot run eagerly."""
+
+import inspect
+import random
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.distributed.auto_parallel import interface
+from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
+from paddle.jit.dy2static.utils import graph_tracing_guard
+
+from autostrategy.backend import modes
+from autostrategy.backend.capture import autocast, marks, symbolic
+from autostrategy.backend.capture.activity import Activity, names_in, watching
+from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Stack, is_users, site_of
+from autostrategy.backend.capture.ladder import Cause, Ladder
+from autostrategy.backend.capture.patching import Replacement, intercepted, replaced
+from autostrategy.backend.capture.program import Program
+from autostrategy.backend.capture.python_state import PythonState
+from autostrategy.backend.capture.regions.probing import Probe
+from autostrategy.backend.capture.regions.region import Layers, Region
+from autostrategy.backend.capture.shortcuts import quick_tracing
+from autostrategy.backend.lower import executor
+from autostrategy.backend.tensors import Tensor
+from autostrategy.graph import Value
+from autostrategy.graph.annotation import RECOMPUTE
+
+_call_layer = paddle.nn.Layer.__call__
+_apply = inspect.getattr_static(paddle.autograd.PyLayer, "apply")
+_register_hook = paddle.Tensor.register_hook
+_grad = inspect.unwrap(paddle.grad)
+_RECURRENT = paddle.nn.RNN.forward
+
+
+def host_generators() -> tuple[Any, ...]:
+    """The state of Python's and NumPy's global generators, in a form that compares."""
+    _, key, *rest = np.random.get_state()
+    return random.getstate(), np.asarray(key).tobytes(), *rest
+
+
+class Recording:
+    def __init__(self, model: Layers, ladder: Ladder, mode: str, roots: Sequence[Any]) -> None:
+        self.program, self.state = Program(ladder, model.layers), PythonState(roots)
+        self.compiled = Activity()
+        self.outputs: dict[str, Value] = {}
+        self.drawing: set[Region] = set()
+        self.has_drawn = False  # compiled code has taken numbers from a global generator
+        self.finds_draws = False  # stop at the line that does, which makes tracing slow
+        self._model, self._ladder, self._mode = model, ladder, mode
+        self._generators = host_generators()
+        self._shadowed: list[tuple[dict[str, Any], str]] = []
+        self._draw: Stack | None = None
+
+    def record(
+        self, call: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], str]], examples: Sequence[Tensor]
+    ) -> None:
+        program = self.program
+        with self._tracing():
+            program.outermost = sys._getframe()
+            feeds = [program.feed(example, *each) for example, each in zip(examples, types)]
+            if ROOT in self._ladder.regions:
+                results = self._region(ROOT, self._ladder.regions[ROOT], call, (feeds,), {})
+            else:
+                results = call(feeds)
+            self._note_draws(None)
+            if self._draw:
+                raise GraphBreak("it takes random numbers from Python or NumPy", self._draw)
+            self.outputs = {name: program.lifted(program.converted(result)) for name, result in results.items()}
+            program.lifter.take_late_marks()
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        program = self.program
+        with ExitStack() as stack:
+            stack.callback(self._forget)
+            stack.enter_context(executor.seeded(1))
+            stack.enter_context(modes.building(program.pir))
+            stack.enter_context(paddle.enable_grad())
+            stack.enter_context(autocast.marking_disabled_regions())
+            stack.enter_context(quick_tracing())
+            stack.enter_context(graph_tracing_guard(program.pir))
+            stack.enter_context(replaced([*symbolic.eager_behaviour(program), *self._replacements()]))
+            stack.enter_context(intercepted(_grad, self._derivative))
+            stack.enter_context(intercepted(_RECURRENT, self._recurrent))
+            for site, function in self._ladder.functions():
+                if function is not _RECURRENT:
+                    stack.enter_context(intercepted(function, partial(self._region, site, self._ladder.regions[site])))
+            stack.enter_context(watching(self._on_call))
+            yield
+
+    def _forget(self) -> None:
+        _global_parameter_recorder.pop(self.program.pir)
+        for namespace, name in self._shadowed:
+            if namespace.get(name) is symbolic.BUILTINS[name]:
+                del namespace[name]
+
+    def _replacements(self) -> Iterator[Replacement]:
+        def layer_call(layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            program = self.program
+            if program.is_symbolic:
+                with program.scopes.calling(layer):
+                    return _call_layer(layer, *args, **kwargs)
+            if program.is_mine and (probe := program.probe) and probe.takes_over(layer):
+                self._note_draws(probe.region)
+                result = probe.call_compiled(layer, args, kwargs)
+                self._note_draws(None)
+                return result
+            return _call_layer(layer, *args, **kwargs)
+
+        def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+            code, function = cls.forward.__code__, _apply.__get__(None, cls)
+            cause = Cause(f"{code.co_filename}:{code.co_firstlineno}", f"{cls.__name__} is a PyLayer")
+            if self.program.is_symbolic:
+                self._ladder.opaque.add(self._declare(site_of(code), cause))
+            return self._region(site_of(code), cause, function, args, kwargs)
+
+        def register_hook(tensor: Any, hook: Any) -> Any:
+            if self.program.is_symbolic:
+                raise GraphBreak("a tensor is given a gradient hook")
+            if self.program.probe:
+                self.program.probe.hooked.add(id(tensor))
+            return _register_hook(tensor, hook)
+
+        def recompute(function: Any) -> Any:
+            """A library's own call of it marks a segment, as auto.recompute does."""
+
+            def call(*args: Any, **kwargs: Any) -> Any:
+                with marks.marking(RECOMPUTE, f"at {marks.last_op_id()}"):
+                    return function(*args, **kwargs)
+
+            return call
+
+        yield paddle.nn.Layer, "__call__", layer_call
+        yield paddle.autograd.PyLayer, "apply", classmethod(apply)
+        yield paddle.Tensor, "register_hook", register_hook
+        yield interface, "recompute", recompute
+        yield _global_parameter_recorder, "get", lambda _, tensor: self.program.converted(tensor)
+
+    def _declare(self, site: str, cause: Cause) -> str:
+        """A call that is always a region needs no attempt to find that out."""
+        self._ladder.regions.setdefault(site, cause)
+        return site
+
+    def _recurrent(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        cause = Cause(Stack.here().line, "nn.RNN calls its cell in a loop")
+        self._ladder.opaque.add(site := self._declare(site_of(function.__code__), cause))
+        return self._region(site, cause, function, args, kwargs)
+
+    def _derivative(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        program = self.program
+        if not program.is_symbolic:
+            if program.is_mine and program.probe:
+                program.probe.check_derivative()
+            return function(*args, **kwargs)
+        program.flush()
+        if program.probes or program.lifter.has_rewritten or program.lifter.underived:
+            raise GraphBreak("paddle.grad differentiates what a graph cannot")
+        first, given = len(program.lifter.ops), inspect.signature(function).bind(*args, **kwargs).arguments
+        with paddle.enable_grad():
+            found = function(*args, **kwargs)
+        program.flush(anywhere=True)
+        kinds = {op.kind for op in program.lifter.ops[first:]}
+        if any(each is None for each in found) or not kinds.isdisjoint(("einsum_grad", "set_value_grad")):
+            raise GraphBreak("paddle.grad differentiates what a graph cannot")
+        return found if given.get("create_graph") else [each.detach() for each in found]
+
+    def _region(self, site: str, cause: Cause, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        program, ladder, layers = self.program, self._ladder, self._model.layers
+        if not program.is_symbolic:
+            return function(*args, **kwargs)
+        self._note_draws(None)
+        is_opaque, eager_layers, regions = site in ladder.opaque, set(ladder.eager_layers), set(ladder.regions)
+        answers: dict[int, bool] = {}
+
+        def nested(layer: Any) -> bool:
+            if id(layer) not in answers:
+                code = getattr(type(layer).forward, "__code__", None)
+                is_free = not is_opaque and id(layer) in layers and layers[id(layer)][0] not in eager_layers
+                answers[id(layer)] = is_free and not (code and site_of(code) in regions) and _has_weights(layer)
+            return answers[id(layer)]
+
+        sites = (site, *Stack.here(program.outermost).sites)
+        region = Region(sites, cause, function, self._model, self.state, self._mode, paddle.is_grad_enabled(), nested)
+        program.probes.append(probe := Probe(region, program))
+        result = probe.call(args, kwargs)
+        self._note_draws(region)
+        return result
+
+    def _note_draws(self, region: Region | None) -> None:
+        """Blame what has been drawn since the last call on `region`, or else on compiled code."""
+        before, self._generators = self._generators, host_generators()
+        if before != self._generators and region:
+            self.drawing.add(region)
+        elif before != self._generators:
+            self.has_drawn = True
+
+    def _on_call(self, frame: FrameType) -> Any:
+        code, probe = frame.f_code, self.program.probe
+        if (probe.region.activity if probe else self.compiled).add(frame):
+            self._ladder.codes[site_of(code)] = code
+            names, namespace = names_in(code), frame.f_globals if is_users(code.co_filename) else None
+            self.state.expect(names - symbolic.BUILTINS.keys(), namespace)
+            for name in (symbolic.BUILTINS.keys() & names) - namespace.keys() if namespace else ():
+                namespace[name] = symbolic.BUILTINS[name]
+                self._shadowed.append((namespace, name))
+        if probe:
+            probe.on_call(frame)
+        elif self.finds_draws and self._draw is None:
+            self._on_line(frame.f_back or frame, "line", None)
+            return self._on_line
+        return None
+
+    def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
+        if self._draw is None and self.program.probe is None and self._generators != host_generators():
+            self._draw = Stack.of((each, line) for each, line in _frames(frame, self.program.outermost))
+        return self._on_line
+
+
+def _frames(frame: FrameType | None, outermost: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    while frame is not None and frame is not outermost:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+def _has_weights(layer: Any) -> bool:
+    return any(len(each._parameters) for each in layer.sublayers(include_self=True))

@@ -1,0 +1,1 @@
+"""Calls of the model's own Python that run eagerly, between compiled ops."""

@@ -1,0 +1,78 @@
+"""What tracing has recorded of a call that runs eagerly."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from autostrategy.backend.capture.activity import Activity
+from autostrategy.backend.capture.ladder import Cause
+from autostrategy.backend.capture.python_state import Place, PythonState
+from autostrategy.backend.capture.regions.trees import Tree
+from autostrategy.backend.state.weights import Weight
+
+MOST_CALLS = 8  # of one layer by one region. A loop that calls it more often runs the rest eagerly.
+
+
+class Layers(Protocol):
+    """What a region needs of the model."""
+
+    weights: dict[str, Weight]
+    layers: dict[int, tuple[str, Any]]  # by identity, each with its path
+
+    def weight_of(self, tensor: Any) -> Weight | None: ...
+
+    def in_mode(self, mode: str) -> AbstractContextManager[None]: ...
+
+
+class Input(NamedTuple):
+    key: str  # a weight's name, or else a name by which later traces know the input
+    is_weight: bool
+    needs_gradient: bool
+
+
+class Result(NamedTuple):
+    key: str
+    shape: tuple[int, ...]
+    dtype: str
+    has_gradient: bool
+
+
+@dataclass(eq=False)
+class Region:
+    sites: tuple[str, ...]  # its own, and then those of the calls around it
+    cause: Cause
+    function: Callable[..., Any]
+    model: Layers
+    state: PythonState
+    mode: str
+    tracks_gradients: bool
+    nested: Callable[[Any], bool]  # whether a layer that it calls is compiled
+    parts: list["Part"] = field(default_factory=list)
+    activity: Activity = field(default_factory=Activity)
+    is_stateful: bool = False  # it shares Python state with other calls
+
+    @property
+    def site(self) -> str:
+        return self.sites[0]
+
+
+@dataclass(eq=False)
+class Part:
+    """From the region's start, or the return of a compiled layer, to the next such layer or to the end.
+
+    Its op's operands follow `inputs`: the tensors of `takes`, then weights. Its results follow `results`: the tensors
+    of `gives`, then the new values of the `written` inputs.
+    """
+
+    region: Region
+    takes: Tree
+    inputs: list[Input] = field(default_factory=list)
+    gives: Tree | None = None
+    results: list[Result] = field(default_factory=list)
+    written: list[int] = field(default_factory=list)
+    callee: Any = None  # the layer that gets `gives` as its arguments
+    callee_tracks_gradients: bool = True
+    loose: list[tuple[Place, Any]] = field(default_factory=list)  # where weights are, outside the layers' tables
+    idle: set[int] = field(default_factory=set)  # inputs that need a gradient, but got none in the trace
+    flops: float = 0.0

@@ -1,0 +1,204 @@
+"""Running a region on a micro-batch's tensors, and differentiating it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import paddle
+from greenlet import getcurrent, greenlet
+
+from autostrategy.backend import tensors
+from autostrategy.backend.capture.breaks import GraphBreak, Stack, words_of
+from autostrategy.backend.capture.ladder import Miss
+from autostrategy.backend.capture.patching import replaced
+from autostrategy.backend.capture.regions.lending import Lender
+from autostrategy.backend.capture.regions.region import MOST_CALLS, Part, Region
+from autostrategy.backend.capture.regions.trees import flattened
+from autostrategy.backend.lower import executor
+from autostrategy.backend.state.weights import Weight
+from autostrategy.backend.tensors import Tensor
+from autostrategy.errors import ModelError
+
+_WATCHED = 1 << 16  # elements. A frozen weight up to this size is checked for writes, as a batch norm's are.
+_call_layer = paddle.nn.Layer.__call__
+
+
+class MissError(BaseException):
+    """The region does not go as it was traced. The model's own handlers must not catch this."""
+
+    def __init__(self, miss: Miss) -> None:
+        self.miss = miss
+
+
+class Loan:
+    """One input of a part, as the user's code sees it."""
+
+    def __init__(self, given: Tensor, needs_gradient: bool, is_copied: bool) -> None:
+        self.leaf = tensors.alias(given)
+        self.leaf.stop_gradient = not needs_gradient
+        with paddle.enable_grad():
+            self.tensor = self.leaf.clone() if is_copied else self.leaf
+        self._version, self._stops = self.tensor.inplace_version, self.tensor.stop_gradient
+
+    def is_written(self, now: Tensor, by_value: bool) -> bool:
+        """Some kernels write an operand without counting that, which shows only in its values."""
+        if now is not self.tensor or now.inplace_version != self._version or now.stop_gradient > self._stops:
+            return True
+        if not by_value or now is self.leaf:
+            return False
+        return tensors.to_numpy(now.detach()).tobytes() != tensors.to_numpy(self.leaf.detach()).tobytes()
+
+
+def kept_copy(tensor: Tensor) -> Tensor:
+    """The user's code may go on to change the tensor that it has handed over."""
+    with paddle.enable_grad():
+        return tensor.contiguous().clone()
+
+
+class Tape:
+    """One call of a region, suspended wherever a compiled layer takes over."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._lender = Lender(
+            [layer for _, layer in region.model.layers.values()], region.model.weight_of, self._absent
+        )
+        self._loans: dict[Part, list[Loan | None]] = {}
+        self._results: dict[Part, list[Tensor]] = {}
+        self._calls: Counter[int] = Counter()
+        self._tracks_gradients = region.tracks_gradients
+        self._call: Any = None
+
+    def _miss(self, kind: str, key: str = "", detail: Any = None) -> MissError:
+        return MissError(Miss(kind, self._region.cause.line, self._region.sites, key, detail))
+
+    def _absent(self, weight: Weight) -> Tensor:
+        raise self._miss("weight", weight.name)
+
+    def forward(self, part: Part, given: Sequence[Tensor], seed: int) -> list[Tensor]:
+        try:
+            return self._forward(part, given, seed)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        """End a call that is suspended, now rather than whenever it is collected."""
+        if self._call:
+            with paddle.set_grad_enabled(self._tracks_gradients):
+                self._call.throw()
+        self._call = None
+
+    def _forward(self, part: Part, given: Sequence[Tensor], seed: int) -> list[Tensor]:
+        region, lender = self._region, self._lender
+        loans = self._loans[part] = [self._loan(part, index, tensor) for index, tensor in enumerate(given)]
+        taken = part.takes.filled([loan and loan.tensor for loan in loans])
+        callee, gave = self._resume(taken, seed)
+        if callee is not part.callee or (callee and self._tracks_gradients != part.callee_tracks_gradients):
+            layers = region.model.layers
+            raise self._miss("call", detail=[layers[id(each)][0] for each in (callee, part.callee) if each is not None])
+        try:
+            tree, results = flattened(gave, region.state.__contains__)
+        except GraphBreak:
+            tree = None
+        if not (tree and part.gives and tree.matches(part.gives)):
+            raise self._other_results(part)
+        for index, (about, loan) in enumerate(zip(part.inputs, loans)):
+            if loan is not None:
+                now = lender.lent[about.key] if about.is_weight else loan.tensor
+                if index in part.written:
+                    results.append(now)
+                elif loan.is_written(now, about.is_weight):
+                    raise self._miss("write", about.key)
+        self._check(part, results)
+        self._results[part] = [kept_copy(result) for result in results]
+        return [tensors.alias(result) for result in self._results[part]]
+
+    def _other_results(self, part: Part) -> MissError:
+        if part.callee is None:
+            return self._miss("result")
+        return self._miss("call", detail=[self._region.model.layers[id(part.callee)][0]])
+
+    def _loan(self, part: Part, index: int, tensor: Tensor) -> Loan | None:
+        about = part.inputs[index]
+        if tensor is None:  # a buffer without memory, such as an RNN's dropout state
+            self._lender.lent[about.key] = self._region.model.weights[about.key].param
+            return None
+        is_watched = not about.needs_gradient and (tensor.size <= _WATCHED or index in part.written)
+        loan = Loan(tensor, about.needs_gradient, is_watched or not about.is_weight)
+        if about.is_weight:
+            self._lender.lend(self._region.model.weights[about.key], loan.tensor)
+        return loan
+
+    def _resume(self, taken: Any, seed: int) -> tuple[Any, Any]:
+        """Run until the call ends, or comes to a compiled layer. Returns that layer, and what the call hands over."""
+        region = self._region
+        if self._call is None:
+            self._call = greenlet(lambda call: (None, region.function(*call[0], **call[1])))
+        self._call.parent = getcurrent()
+        with (
+            nullcontext() if region.mode == "train" else region.model.in_mode(region.mode),
+            self._lender.lending(),
+            replaced([(paddle.nn.Layer, "__call__", lambda *args, **kwargs: self._layer(*args, **kwargs))]),
+            executor.seeded(seed),
+            paddle.set_grad_enabled(self._tracks_gradients),
+        ):
+            for place, key in (each for part in self._loans for each in part.loose):
+                self._lender.lend_loose(place, key)
+            try:
+                callee, gave = self._call.switch(taken)
+            except Exception as error:
+                raise ModelError(f"{Stack.raising(error).line or region.cause.line}: {words_of(error)}") from error
+            self._tracks_gradients = paddle.is_grad_enabled()
+        return callee, gave
+
+    def _layer(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._calls[id(layer)] += 1
+        if getcurrent() is self._call and self._calls[id(layer)] <= MOST_CALLS and self._region.nested(layer):
+            return self._call.parent.switch((layer, (args, kwargs)))
+        return _call_layer(layer, *args, **kwargs)
+
+    def _check(self, part: Part, results: Sequence[Tensor]) -> None:
+        resized = []
+        for about, result in zip(part.results, results):
+            if tensors.dtype_name(result.dtype) != about.dtype or result.ndim != len(about.shape):
+                raise self._other_results(part)
+            resized += [(about.key, dim) for dim, size in enumerate(about.shape) if size not in (-1, result.shape[dim])]
+            if not result.stop_gradient and not about.has_gradient and result.is_floating_point():
+                raise self._miss("gradient", about.key)
+        if resized:
+            raise self._miss("size", detail=resized)
+
+    def backward(self, part: Part, grads: dict[int, Tensor], wanted: Sequence[int]) -> list[Tensor | None]:
+        """The gradients of the `wanted` inputs, from those of the results and what later parts have left."""
+        results = self._results.pop(part)
+        flowing = [index for index in grads if index < len(results) and not results[index].stop_gradient]
+        if flowing:
+            starts = [tensors.cast(grads[index], part.results[index].dtype) for index in flowing]
+            try:
+                # The tensors that the call holds across a compiled layer are differentiated once for each part.
+                paddle.autograd.backward([results[index] for index in flowing], starts, len(self._region.parts) > 1)
+            except Exception as error:
+                line = Stack.raising(error).line or self._region.cause.line
+                raise ModelError(f"{line}: its backward pass failed: {words_of(error)}") from error
+        for each, loans in self._loans.items():
+            if any(_gradient(loans[index]) is not None for index in each.idle):
+                raise self._miss("gradient", self._region.site)
+        loans = self._loans[part]
+        return [_gradient(loans[index]) if index < len(loans) else None for index in wanted]
+
+    def zeros_like(self, part: Part, index: int) -> Tensor:
+        loans = self._loans[part]
+        loan = loans[index] if index < len(loans) else None
+        return paddle.zeros_like(loan.leaf) if loan else tensors.full([1], 0, "float32")
+
+
+def _gradient(loan: Loan | None) -> Tensor | None:
+    grad = loan and loan.leaf._grad_ivar()
+    if grad is None or not grad._is_initialized():
+        return None
+    if grad.is_selected_rows():  # of a sparse embedding
+        rows = paddle.to_tensor(grad.rows(), "int64")
+        return paddle.index_add(paddle.zeros_like(loan.leaf), rows, 0, grad._get_tensor_from_selected_rows())
+    return tensors.alias(grad.contiguous())

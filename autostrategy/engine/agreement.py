@@ -1,0 +1,119 @@
+"""Keeping the ranks in step when guards and eager regions let each batch choose its plans."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from autostrategy.backend.capture.assumptions import Assumptions
+from autostrategy.backend.capture.ladder import Miss
+from autostrategy.backend.state import snapshots
+from autostrategy.compiler.compiler import Compiler
+from autostrategy.compiler.plan import Plan
+from autostrategy.errors import ModelError
+from autostrategy.graph.mesh import DATA, REPLICA, SHARD, WORLD
+from autostrategy.graph.primitives.python import may_miss, regions_of
+from autostrategy.runtime.mesh_groups import MeshGroups
+from autostrategy.runtime.trial import Trial
+
+_WHAT = "the comparison of the branches that the model took"
+_traits: "WeakKeyDictionary[Plan, tuple[str, bool, bool]]" = WeakKeyDictionary()
+
+
+def _traits_of(plan: Plan) -> tuple[str, bool, bool]:
+    """A digest of what other micro-batches and dp ranks must share, whether it has branches, and whether it may miss."""
+    if plan not in _traits:
+        graph = plan.graph
+        shared = (
+            [name for name, variable in sorted(graph.variables.items()) if variable.trainable],
+            [
+                (op.kind, op.role, op.stage, op.bucket.number)
+                for op in graph.ops
+                if op.mesh_axis in (DATA, SHARD, REPLICA) and op.bucket
+            ],
+            [op.attrs["buffers"] for op in graph.ops if op.primitive and "buffers" in op.attrs],
+            [
+                (name, output.combine, output.value.shape if output.combine in ("sum", "mean") else ())
+                for name, output in graph.outputs.items()
+            ],
+            graph.prelude and [output.value.shape for output in graph.prelude.outputs.values()],
+        )
+        misses = may_miss(graph)
+        _traits[plan] = (
+            hashlib.sha1(repr(shared).encode()).hexdigest(),
+            misses or bool(graph.assumes and graph.assumes.guards),
+            misses,
+        )
+    return _traits[plan]
+
+
+class Agreement:
+    """Every rank makes the same calls, and gets the same answers."""
+
+    def __init__(self, compiler: Compiler, axes: MeshGroups, plans: Sequence[Plan], is_placed: bool) -> None:
+        """`is_placed` says whether this rank's state lies as the plans expect it."""
+        self._compiler, self._axes, self._plans = compiler, axes, list(dict.fromkeys(plans))
+        self._assumes: Assumptions = plans[0].graph.assumes
+        digests, branches, misses = zip(*map(_traits_of, self._plans))
+        is_stale = (
+            any(plan.graph.buckets is not compiler.layout.buckets for plan in self._plans) if compiler.layout else True
+        )
+        ranks = self._exchange([sorted(set(digests)), any(branches), any(misses), is_placed, is_stale])
+        self._differ = any(rank[1] for rank in ranks) and len({digest for rank in ranks for digest in rank[0]}) > 1
+        self.may_miss = any(rank[2] for rank in ranks)
+        self._is_uneven = len({rank[3] for rank in ranks}) > 1 or any(rank[4] for rank in ranks)
+
+    def _exchange(self, value: Any) -> list[Any]:
+        return self._axes.group(WORLD).exchange(value, _WHAT)
+
+    def can_run(self) -> bool:
+        """If not, the next plans will be closer to it."""
+        if self._differ:
+            self._reconcile()
+        if self._differ or self._is_uneven:
+            self._compiler.forget_layout()
+            return False
+        return True
+
+    def _reconcile(self) -> None:
+        own = [
+            [
+                {region.site: region.cause for region in regions_of(plan.graph)},
+                {guard.key: (guard.value, guard.stack) for guard in plan.graph.assumes.guards},
+            ]
+            for plan in self._plans
+        ]
+        regions, guards = zip(*(each for rank in self._exchange(own) for each in rank))
+        if not self._assumes.ladder.reconcile(regions, guards):
+            raise ModelError(
+                "parts of the batch make the model return different results or write different buffers, so they cannot "
+                "be put together; return the same names and shapes for every batch, or leave the batch undivided"
+            )
+
+    def held(self, trial: Trial, batch: int, may_widen: bool) -> bool:
+        """Whether the batch has fitted its plans everywhere. If not, all that it did is undone."""
+        trial.close()
+        ranks = self._exchange([trial.misses, trial.error and str(trial.error)])
+        misses = [Miss(*miss) for rank, _ in ranks for miss in rank]
+        error = next((text for _, text in ranks if text), None)
+        if not misses and not error:
+            self._share_generators()
+            return True
+        trial.undo()
+        if not misses:
+            raise trial.error or ModelError(error)
+        ladder, before = self._assumes.ladder, self._assumes.ladder.version
+        ladder.learn(misses, batch, may_widen)
+        if ladder.version != before and self._compiler.mesh.size > self._compiler.mesh.dp:
+            self._compiler.forget_layout()  # a new region may not fit the cuts and the splits
+        return False
+
+    def _share_generators(self) -> None:
+        """Ranks that read one dataset must go on with the same random numbers, whichever stage has drawn some."""
+        graph, axes = self._plans[0].graph, self._axes
+        stages = [graph.schedule.owner(ops[0].stage) for region, ops in regions_of(graph).items() if region.is_stateful]
+        own = snapshots.generators() if self._assumes.draws and axes.stage == stages[0] else None
+        drawn = [(rank, states) for rank, states in self._exchange([axes.data_rank, own]) if states]
+        source = 0 if self._compiler.strategy.split_data else axes.data_rank
+        if states := next((states for rank, states in drawn if rank == source), None):
+            snapshots.set_generators(states)
