@@ -21,7 +21,7 @@ _traits: "WeakKeyDictionary[Plan, tuple[str, bool, bool]]" = WeakKeyDictionary()
 
 
 def _traits_of(plan: Plan) -> tuple[str, bool, bool]:
-    """A digest of what other micro-batches and dp ranks must share, whether it has branches, and whether it may miss."""
+    """A digest of what all micro-batches and dp ranks must share, whether it has branches, and if it may miss."""
     if plan not in _traits:
         graph = plan.graph
         shared = (

@@ -8,6 +8,7 @@ import paddle
 from paddle import nn
 
 from autostrategy import auto
+from autostrategy.graph.primitives.python import may_miss
 from autostrategy.models.gpt import GPT
 from autostrategy.models.llama import Llama
 
@@ -123,10 +124,13 @@ def engine_on(task, model, optimizer, strategy, **options):
     traced = engine._session.model
     own, trace = weakref.proxy(traced), type(traced).trace
 
-    def shared(mode, specs):
+    def shared(mode, specs, example=None):
         key = task.make, task.loss, mode, tuple(specs), own.condition()
         if key not in _traces or not _traces[key].variables.keys() <= own.weights.keys():
-            _traces[key] = trace(own, mode, specs)
+            graph = trace(own, mode, specs, example)
+            if may_miss(graph) or (graph.assumes and graph.assumes.guards):  # it belongs to this model's objects
+                return graph
+            _traces[key] = graph.replace(assumes=None)
         return _traces[key]
 
     traced.trace = shared

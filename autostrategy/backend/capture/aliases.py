@@ -61,9 +61,10 @@ class AliasingLifter(Lifter):
         kind = op.name().split(".", 1)[1]
         if kind in _VIEWS:
             self._note_views(op)
-        if first < len(self.ops) and self.ops[first].primitive is None and not core.has_vjp(op):
-            if not core.is_forward_only(op) or kind.endswith("_grad"):
-                self.underived.update(dict.fromkeys(self.ops[first].results, op))
+        made = self.ops[first] if first < len(self.ops) else None
+        is_derived = core.has_vjp(op) or (core.is_forward_only(op) and not kind.endswith("_grad"))
+        if made and made.kind == kind and not is_derived and not self.carrying.isdisjoint(made.results):
+            self.underived.update(dict.fromkeys(made.results, op))
 
     def _added(self, first: int, origin: Any) -> None:
         for index in range(first, len(self.ops)):

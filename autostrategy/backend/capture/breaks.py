@@ -57,9 +57,9 @@ class Stack(NamedTuple):
         return cls(next(lines, ""), tuple(site_of(code) for code, _ in places if can_be_region(code)))
 
     @classmethod
-    def here(cls, outermost: FrameType | None = None) -> "Stack":
+    def here(cls, outermost: FrameType | None = None, innermost: FrameType | None = None) -> "Stack":
         frames = []
-        for frame, line in traceback.walk_stack(sys._getframe(1)):
+        for frame, line in traceback.walk_stack(innermost or sys._getframe(1)):
             if frame is outermost:
                 break
             frames.append((frame, line))

@@ -11,7 +11,7 @@ from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_
 from autostrategy.backend.capture.examples import closed
 from autostrategy.backend.capture.ladder import Cause, Ladder
 from autostrategy.backend.capture.python_state import Change, is_data, same, tensors_in
-from autostrategy.backend.capture.recording import Recording
+from autostrategy.backend.capture.recording import DRAWS, Recording
 from autostrategy.backend.capture.regions.region import Layers
 from autostrategy.backend.state import snapshots
 from autostrategy.backend.tensors import Tensor
@@ -54,9 +54,9 @@ class Climb:
         recording, generators = self._recording(), snapshots.generators()
         try:
             recording.record(self._call, self._types, self._examples)
-            if recording.has_drawn:
+            if recording.program.draws.by_compiled_code:
                 if self._finds_draws:
-                    raise GraphBreak("it takes random numbers from Python or NumPy")
+                    raise GraphBreak(DRAWS)
                 self._finds_draws = True
                 return None
             ops, assumptions = _with_idle_inputs(recording, self._mode), self._assumptions(recording)
@@ -106,12 +106,12 @@ class Climb:
                     raise GraphBreak(f"it reads {change.name}, which another call sets", Stack("", reader.sites))
             for region in (writer, *readers):
                 region.is_stateful = True
-        for region in recording.drawing:
+        for region in program.draws.regions:
             region.is_stateful = True
         writes = [change for change in program.compiled_writes(state.changes()) if change.name != "training"]
         if writes:
             for change in self._carried(recording, writes):
-                self._make_eager(recording, change, "changes from call to call:")
+                self._make_eager(recording, change, "changes from call to call")
                 raise GraphBreak(f"it changes {change.name} from call to call")
         unguarded = {(change.place, change.key if change.place.name is None else None) for _, change in eager}
         unguarded |= {
@@ -134,7 +134,7 @@ class Climb:
                 for change in kept
                 if all(is_data(c.new) for c in writes if c.place is change.place and c.place.name)
             ],
-            bool(recording.drawing),
+            bool(program.draws.regions),
         )
 
     def _follows(self, place: Any, key: Any, old: Any) -> bool:
@@ -147,12 +147,12 @@ class Climb:
         codes = [code for code in recording.compiled.mentioning(change) if can_be_region(code)]
         new = [code for code in codes if site_of(code) not in self._ladder.regions]
         for code in new:
-            cause = Cause(f"{code.co_filename}:{code.co_firstlineno}", f"it uses state that {why} {change.name}")
+            cause = Cause(f"{code.co_filename}:{code.co_firstlineno}", f"it uses `{change.name}`, which {why}")
             self._ladder.widen([site_of(code)], cause)
         if new:
             raise Retrace
         if codes:  # a function that is made anew in each call cannot be a region by itself
-            raise GraphBreak(f"it uses state that {why} {change.name}")
+            raise GraphBreak(f"it uses `{change.name}`, which {why}")
 
     @staticmethod
     def _is_constant(recording: Recording) -> Callable[[Any], bool]:
@@ -167,7 +167,7 @@ class Climb:
         return is_constant
 
     def _carried(self, first: Recording, writes: Sequence[Change]) -> list[Change]:
-        """The writes that the next call would see: a second trace, from the state that the first has left, shows them."""
+        """The writes that the next call would see. A second trace, from the state that the first left, shows them."""
         stand_ins: dict[int, tuple[Tensor, Change]] = {}
         is_constant = self._is_constant(first)
         for change in writes:

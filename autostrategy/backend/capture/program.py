@@ -20,6 +20,7 @@ from autostrategy.backend.capture import marks
 from autostrategy.backend.capture.aliases import AliasingLifter
 from autostrategy.backend.capture.assumptions import Guard
 from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_be_region, site_of, words_of
+from autostrategy.backend.capture.draws import Draws
 from autostrategy.backend.capture.examples import Examples
 from autostrategy.backend.capture.ladder import Cause, Ladder
 from autostrategy.backend.capture.lift import source_line
@@ -71,6 +72,7 @@ class Program:
         self.feeds: dict[Value, Feed] = {}
         self.captured: list[tuple[Any, Value, Tensor]] = []  # eager tensors, after their symbolic and lifted values
         self.guards: list[Guard] = []
+        self.draws = Draws()
         self.numbers: dict[int, Any] = {}  # the results of item()
         self.probe: Any = None  # the region whose code is running, if one is
         self.probes: list[Any] = []
@@ -93,10 +95,12 @@ class Program:
     @contextmanager
     def eagerly(self, probe: Any) -> Iterator[None]:
         outer, self.probe = self.probe, probe
+        self.draws.blame(None)
         try:
             with modes.eager(), to_static_mode_guard(False):
                 yield
         finally:
+            self.draws.blame(probe.region)
             self.probe = outer
 
     @contextmanager
@@ -193,7 +197,7 @@ class Program:
         self.flush()
         if not self.lifter.write(target, new):
             return new
-        target.stop_gradient = new.stop_gradient or not paddle.is_grad_enabled() and target.stop_gradient
+        target.stop_gradient = new.stop_gradient if paddle.is_grad_enabled() else target.stop_gradient
         return target
 
     def stop_gradient(self, source: Any) -> None:

@@ -1,7 +1,6 @@
 """One attempt at a trace: the user's Python runs on symbolic tensors, and the calls that cannot run eagerly."""
 
 import inspect
-import random
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,7 +8,6 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.distributed.auto_parallel import interface
 from paddle.jit.dy2static.parameter_recorder import _global_parameter_recorder
@@ -35,13 +33,8 @@ _call_layer = paddle.nn.Layer.__call__
 _apply = inspect.getattr_static(paddle.autograd.PyLayer, "apply")
 _register_hook = paddle.Tensor.register_hook
 _grad = inspect.unwrap(paddle.grad)
+DRAWS = "it takes random numbers from Python or NumPy"
 _RECURRENT = paddle.nn.RNN.forward
-
-
-def host_generators() -> tuple[Any, ...]:
-    """The state of Python's and NumPy's global generators, in a form that compares."""
-    _, key, *rest = np.random.get_state()
-    return random.getstate(), np.asarray(key).tobytes(), *rest
 
 
 class Recording:
@@ -49,13 +42,9 @@ class Recording:
         self.program, self.state = Program(ladder, model.layers), PythonState(roots)
         self.compiled = Activity()
         self.outputs: dict[str, Value] = {}
-        self.drawing: set[Region] = set()
-        self.has_drawn = False  # compiled code has taken numbers from a global generator
         self.finds_draws = False  # stop at the line that does, which makes tracing slow
         self._model, self._ladder, self._mode = model, ladder, mode
-        self._generators = host_generators()
         self._shadowed: list[tuple[dict[str, Any], str]] = []
-        self._draw: Stack | None = None
 
     def record(
         self, call: Callable[..., Any], types: Sequence[tuple[tuple[int, ...], str]], examples: Sequence[Tensor]
@@ -68,9 +57,9 @@ class Recording:
                 results = self._region(ROOT, self._ladder.regions[ROOT], call, (feeds,), {})
             else:
                 results = call(feeds)
-            self._note_draws(None)
-            if self._draw:
-                raise GraphBreak("it takes random numbers from Python or NumPy", self._draw)
+            program.draws.blame(None)
+            if program.draws.stack:
+                raise GraphBreak(DRAWS, program.draws.stack)
             self.outputs = {name: program.lifted(program.converted(result)) for name, result in results.items()}
             program.lifter.take_late_marks()
 
@@ -107,10 +96,7 @@ class Recording:
                 with program.scopes.calling(layer):
                     return _call_layer(layer, *args, **kwargs)
             if program.is_mine and (probe := program.probe) and probe.takes_over(layer):
-                self._note_draws(probe.region)
-                result = probe.call_compiled(layer, args, kwargs)
-                self._note_draws(None)
-                return result
+                return probe.call_compiled(layer, args, kwargs)
             return _call_layer(layer, *args, **kwargs)
 
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -160,21 +146,21 @@ class Recording:
             return function(*args, **kwargs)
         program.flush()
         if program.probes or program.lifter.has_rewritten or program.lifter.underived:
-            raise GraphBreak("paddle.grad differentiates what a graph cannot")
+            raise GraphBreak("paddle.grad needs a derivative that static graphs lack")
         first, given = len(program.lifter.ops), inspect.signature(function).bind(*args, **kwargs).arguments
         with paddle.enable_grad():
             found = function(*args, **kwargs)
         program.flush(anywhere=True)
         kinds = {op.kind for op in program.lifter.ops[first:]}
-        if any(each is None for each in found) or not kinds.isdisjoint(("einsum_grad", "set_value_grad")):
-            raise GraphBreak("paddle.grad differentiates what a graph cannot")
+        is_wrong = not kinds.isdisjoint(("einsum_grad", "set_value_grad"))  # Paddle's static rules for these are
+        if is_wrong or any(each is None for each in found) or (given.get("create_graph") and program.lifter.underived):
+            raise GraphBreak("paddle.grad needs a derivative that static graphs lack")
         return found if given.get("create_graph") else [each.detach() for each in found]
 
     def _region(self, site: str, cause: Cause, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         program, ladder, layers = self.program, self._ladder, self._model.layers
         if not program.is_symbolic:
             return function(*args, **kwargs)
-        self._note_draws(None)
         is_opaque, eager_layers, regions = site in ladder.opaque, set(ladder.eager_layers), set(ladder.regions)
         answers: dict[int, bool] = {}
 
@@ -188,17 +174,7 @@ class Recording:
         sites = (site, *Stack.here(program.outermost).sites)
         region = Region(sites, cause, function, self._model, self.state, self._mode, paddle.is_grad_enabled(), nested)
         program.probes.append(probe := Probe(region, program))
-        result = probe.call(args, kwargs)
-        self._note_draws(region)
-        return result
-
-    def _note_draws(self, region: Region | None) -> None:
-        """Blame what has been drawn since the last call on `region`, or else on compiled code."""
-        before, self._generators = self._generators, host_generators()
-        if before != self._generators and region:
-            self.drawing.add(region)
-        elif before != self._generators:
-            self.has_drawn = True
+        return probe.call(args, kwargs)
 
     def _on_call(self, frame: FrameType) -> Any:
         code, probe = frame.f_code, self.program.probe
@@ -211,21 +187,15 @@ class Recording:
                 self._shadowed.append((namespace, name))
         if probe:
             probe.on_call(frame)
-        elif self.finds_draws and self._draw is None:
+        elif self.finds_draws:
             self._on_line(frame.f_back or frame, "line", None)
             return self._on_line
         return None
 
     def _on_line(self, frame: FrameType, event: str, arg: Any) -> Any:
-        if self._draw is None and self.program.probe is None and self._generators != host_generators():
-            self._draw = Stack.of((each, line) for each, line in _frames(frame, self.program.outermost))
+        if self.program.probe is None:
+            self.program.draws.look(frame, self.program.outermost)
         return self._on_line
-
-
-def _frames(frame: FrameType | None, outermost: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None and frame is not outermost:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 def _has_weights(layer: Any) -> bool:

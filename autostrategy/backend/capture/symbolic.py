@@ -72,7 +72,7 @@ _shape = vars(Value)["shape"]
 def _sizes(value: Any) -> list[Any]:
     sizes = _shape.fget(value)
     if -1 not in sizes:
-        return sizes
+        return paddle.Size(sizes)
     whole = paddle.shape(value)
     return [whole[axis] if size < 0 else size for axis, size in enumerate(sizes)]
 
@@ -95,7 +95,7 @@ def _properties(recorder: Recorder) -> dict[str, Any]:
     size, place, flag = (inspect.getattr_static(Value, name) for name in ("size", "place", "stop_gradient"))
 
     def shape(value: Any) -> Any:
-        return paddle.Size(_sizes(value)) if _called_by_user() else _shape.fget(value)
+        return _sizes(value) if _called_by_user() else _shape.fget(value)
 
     def count(value: Any) -> Any:
         sizes = _shape.fget(value)

@@ -1,6 +1,7 @@
 """Tracing a Layer, built in eager or in static mode, with its loss."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -49,7 +50,7 @@ class LayerModel(Model):
             for path, sublayer in root.named_sublayers(prefix, include_self=True)
         }
         self._children = self._child_ids()
-        self._ladder = Ladder()
+        self._ladders: dict[str, Ladder] = defaultdict(Ladder)  # by mode
         owners: dict[Hashable, list[Any]] = {}
         for _, sublayer in self.layers.values():
             for param in (param for param in sublayer._parameters.values() if param is not None):
@@ -162,13 +163,15 @@ class LayerModel(Model):
 
     def _trace_eager(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None) -> Graph:
         types, roots = feed_types(specs), list(self.caller.roots.values())
+        samples = next((spec.shape[0] for spec in specs if spec.has_rows), 1)
         if example is None and self.examples is not None:
-            example = self.examples(closed([next((spec.shape[0] for spec in specs if spec.has_rows), 1)])[0])
+            example = self.examples(*closed([samples]))
+        ladder = self._ladders[mode] if samples > 0 else Ladder()  # an export's open batch size breaks other calls
         with modes.eager():
-            climb = Climb(
-                self, self._ladder, mode, roots, partial(self.caller, mode, specs), types, fitted(example, types)
-            )
-            recording, ops, assumptions = climb.run()
+            call, feeds = partial(self.caller, mode, specs), fitted(example, types)
+            recording, ops, assumptions = Climb(self, ladder, mode, roots, call, types, feeds).run()
+        if samples < 0 and (assumptions.guards or ladder.regions):
+            raise ModelError("the model's Python needs to know the batch")
         program = recording.program
         state = [(source, value, self._adopt(None, tensor)) for source, value, tensor in program.captured]
         outputs = {name: Output(value) for name, value in recording.outputs.items()}

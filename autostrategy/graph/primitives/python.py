@@ -31,8 +31,8 @@ def _flops(op: Op) -> float:
 
 # guard(tensor): the update is made again, under another plan, unless the tensor's value is `expects`.
 GUARD = Primitive("guard", Intrinsic.GUARD, effect=True)
-# results, tape, order = eager_region(inputs, tape, order): runs a call of the user's under Paddle's own autograd. A call
-# that calls compiled layers has an op for each part between them, and `tape` leads from one part to the next.
+# results, tape, order = eager_region(inputs, tape, order): runs a call of the user's under Paddle's autograd.
+# A call that calls compiled layers has an op for each part between them, and `tape` leads from one part to the next.
 # `order` leads through all regions that share Python state.
 EAGER_REGION = Primitive("eager_region", Intrinsic.EAGER_REGION, _region_vjp, effect=True, flops=_flops)
 EAGER_REGION_GRAD = Primitive("eager_region_grad", Intrinsic.EAGER_REGION_GRAD, flops=lambda op: 2 * _flops(op))

@@ -50,7 +50,7 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, _TENSORS):
             return "tensor", self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
         if isinstance(item, paddle.Size):
-            return "size", tuple(item)  # of numbers, or of symbolic values
+            return "size", tuple(item)
         if isinstance(item, (*_KEPT, paddle.base.core.Place)) or self._is_kept(item):
             self.kept.append(item)
             return "kept", len(self.kept) - 1
