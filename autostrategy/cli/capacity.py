@@ -39,7 +39,7 @@ def check_capacity(subject: Subject, strategy: "Strategy", nproc: int | None) ->
         from autostrategy.backend import modes
         from autostrategy.engine.dry_run import DryRun
 
-        nbytes = sum(array.nbytes for array in batch.arrays)
+        nbytes = sum(array.nbytes for array in batch.feeds)
         # The planner minds the memory itself, and an accelerator has its own.
         if nbytes > host.memory() or modes.device() != "cpu" or strategy.auto_mode == "full" or strategy.tuning.enable:
             return nbytes

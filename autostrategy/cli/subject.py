@@ -61,7 +61,8 @@ class Subject:
 
         from autostrategy.backend.capture.tracer import LayerModel
         from autostrategy.engine.batch import Batch, placeholder
-        from autostrategy.engine.data.samples import collate, to_batch
+        from autostrategy.engine.binding import by_position
+        from autostrategy.engine.data.samples import collate
         from autostrategy.engine.script import at_first_update
         from autostrategy.engine.session import Session
 
@@ -80,5 +81,5 @@ class Subject:
         else:
             samples = self.batch_size or chosen.batch_size
             dataset = chosen.dataset(samples, self.seq_len)
-            batch = to_batch(collate([dataset[index] for index in range(min(samples, len(dataset)))]), None)
+            batch = by_position(collate([dataset[index] for index in range(min(samples, len(dataset)))]), None)
         return action(Session(LayerModel(model, chosen.loss()), chosen.optimizer(model), strategy), batch)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.compiler.division import obstacle
 from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
@@ -58,6 +59,7 @@ class Compiler:
         self._written: frozenset[str] = frozenset()
         self._moments = optimizer.moments() if optimizer else {}
         self.plans = PlanCache(may_fall_back=strategy.eager_regions, is_split=self.mesh.size > self.mesh.dp)
+        self._obstacle = lru_cache(partial(obstacle, trace=self._forward))
 
     def follow_optimizer(self) -> None:
         """Each update reads the optimizer's numbers. Plans depend only on its weights, and on the moments they have."""
@@ -87,9 +89,15 @@ class Compiler:
             self.context.note(text)
         if mode == "train" and (text := _rounded_sum(self.strategy, len(micro_batches[0]))):
             self.context.note(text)
-        request = Request(mode, tuple(specs), outputs=outputs)
+        given = Request(mode, tuple(specs), outputs=outputs)
+        request = given.undoubted()
         if len(micro_batches) * len(micro_batches[0]) == 1:
             return request, micro_batches
+        if text := self._obstacle(given):
+            self.context.note(f"the batch is not divided, so ranks and micro-batches do not share its work: {text}")
+            micro_batches = self.batch_split.undivided(shares, self.strategy.split_data)
+            if self.strategy.split_data or len(shares) == 1:
+                return request, micro_batches
         return request._replace(is_micro_batch=True).sized(
             max(micro_batch.size for row in micro_batches for micro_batch in row)
         ), micro_batches

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autostrategy.backend.capture.specs import Spec
+from autostrategy.backend.capture.specs import Doubt, Spec
 
 
 class Request(NamedTuple):
@@ -14,6 +14,10 @@ class Request(NamedTuple):
     def sized(self, samples: int) -> "Request":
         specs = (s._replace(shape=(samples, *s.shape[1:])) if s.has_rows else s for s in self.specs)
         return self._replace(specs=tuple(specs))
+
+    def undoubted(self) -> "Request":
+        """Once the batch is divided, batches that differ only in their doubts share a plan."""
+        return self._replace(specs=tuple(s._replace(doubt=Doubt.NONE) if s.doubt else s for s in self.specs))
 
     @property
     def samples(self) -> int:

@@ -1,53 +1,31 @@
 """The arrays of one update."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
-import paddle
 
-from autostrategy import limits
-from autostrategy.backend import tensors
-from autostrategy.backend.capture.specs import Spec
+from autostrategy.backend.capture.specs import ARGS, KWARGS, LABELS, Doubt, Kind, Spec, Step, feed_order
 from autostrategy.compiler.micro_batches import MicroBatch
+from autostrategy.engine.arrays import as_array, is_array, is_numbers, placeholder
+from autostrategy.engine.leaves import NO_SAMPLES, Flattener, Path, count_samples, name_of
 from autostrategy.errors import ModelError
-from autostrategy.graph.dtypes import ITEMSIZE
+
+__all__ = ["Batch", "as_array", "listed", "placeholder"]
 
 
-def as_array(item: Any, name: str) -> np.ndarray:
-    if isinstance(item, paddle.static.InputSpec):  # shapes only: a view of one element
-        shape = [1 if size is None or size < 0 else size for size in item.shape]
-        return placeholder(shape, tensors.dtype_name(item.dtype))
-    try:
-        array = tensors.to_numpy(item) if isinstance(item, paddle.Tensor) else np.asarray(item)
-    except ValueError as error:
-        raise ModelError(f"{name} is not an array; pad its samples to one shape ({error})") from error
-    if type(item) in (list, tuple, float) and array.dtype == np.float64:  # as paddle.to_tensor does
-        array = array.astype(paddle.get_default_dtype())
-    if array.dtype.name not in ITEMSIZE:
-        raise ModelError(f"{name} holds {array.dtype.name}, not numbers of a type that Paddle has; convert it")
-    return array
-
-
-def placeholder(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """Zeros that take no memory."""
-    limits.SAMPLES.check(shape[0] if len(shape) else 1, "the first dimension of a spec", error=ModelError)
-    limits.ELEMENTS.check(math.prod(shape), "the shape of a spec", error=ModelError)
-    return np.broadcast_to(np.zeros((), dtype), shape)
-
-
-def _listed(arrays: Any, name: str) -> dict[str, np.ndarray]:
-    if arrays is None:
-        return {}
-    if isinstance(arrays, list | tuple) and not any(isinstance(item, int | float | list) for item in arrays):
-        return {f"{name}[{index}]": as_array(item, f"{name}[{index}]") for index, item in enumerate(arrays)}
-    return {name: as_array(arrays, name)}
+def listed(given: Any, name: str) -> list[Any]:
+    """The arguments that `given` stands for. Lists of numbers alone are one array."""
+    if is_numbers(given) and not (isinstance(given, list | tuple) and all(map(is_array, given))):
+        return [as_array(given, name)]
+    return [] if given is None else list(given) if type(given) in (list, tuple) else [given]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """A name, an array and a spec for each leaf of its nest."""
+
     names: tuple[str, ...]
     arrays: tuple[np.ndarray, ...]
     specs: tuple[Spec, ...]
@@ -55,7 +33,48 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: Any, labels: Any = None) -> "Batch":
-        return cls.named(_listed(inputs, "inputs"), _listed(labels, "labels"))
+        """For a model and a loss that take their arguments by position."""
+        return cls.calling(listed(inputs, "inputs"), {}, listed(labels, "labels"))
+
+    @classmethod
+    def calling(
+        cls,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        labels: Sequence[Any],
+        targets: Collection[Path] = (),
+        is_stacked: bool = False,
+        is_changing: Callable[[Path, Any], bool] = lambda path, value: False,
+        fields: Path | None = None,
+    ) -> "Batch":
+        """For `model(*args, **kwargs)` and `loss(*outputs, *labels)`.
+
+        Metrics get the `labels`, and what lies at the paths `targets`. The list at `fields` is the batch itself, so
+        its items are not samples. `Flattener` explains the rest.
+        """
+        roots: dict[Path, Any] = {(ARGS, Step(list, index)): item for index, item in enumerate(args)}
+        if fields is not None:
+            whole = roots.pop(fields)
+            roots |= {(*fields, Step(type(whole), index)): item for index, item in enumerate(whole)}
+        roots |= {(KWARGS, Step(dict, key)): item for key, item in kwargs.items()}
+        roots |= {(LABELS, Step(list, index)): item for index, item in enumerate(labels)}
+        is_flat = not kwargs and not targets and fields is None and all(map(is_array, roots.values()))
+        if is_flat:
+            roots = {path: as_array(item, name_of(path)) for path, item in roots.items()}
+        samples = count_samples(list(roots.values()), shares_single_rows=is_flat)
+        flattener = Flattener(samples, is_stacked, is_changing)
+        leaves = [leaf for path, item in roots.items() for leaf in flattener.leaves(item, path)]
+        # With a second dimension as long as the batch, an array that goes with that one looks as if it had rows.
+        may_coincide = not is_stacked and len(leaves) > 1 and any(samples in spec.shape[1:] for spec, _ in leaves)
+        specs = (
+            spec._replace(
+                is_label=spec.path[0] == LABELS or any(spec.path[: len(path)] == path for path in targets),
+                path=() if is_flat else spec.path,
+                doubt=max(spec.doubt, Doubt.COINCIDENCE if may_coincide and spec.has_rows else Doubt.NONE),
+            )
+            for spec, _ in leaves
+        )
+        return cls(tuple(name_of(spec.path) for spec, _ in leaves), tuple(array for _, array in leaves), tuple(specs))
 
     @classmethod
     def named(cls, inputs: dict[str, np.ndarray], labels: dict[str, np.ndarray], shared: Sequence[str] = ()) -> "Batch":
@@ -63,7 +82,7 @@ class Batch:
         arrays = inputs | labels
         lengths = {name: len(array) for name, array in arrays.items() if array.ndim and name not in shared}
         if not lengths or 0 in lengths.values():
-            raise ModelError("the batch has no samples; pass arrays whose first dimension counts them")
+            raise ModelError(NO_SAMPLES)
         longest = max(lengths.values())
         specs = (
             Spec(
@@ -76,17 +95,41 @@ class Batch:
         )
         return cls(tuple(arrays), tuple(arrays.values()), tuple(specs))
 
+    @classmethod
+    def blank(cls, names: Sequence[str], specs: Sequence[Spec]) -> "Batch":
+        """Of zeros, with 1 for an open size."""
+        arrays = []
+        for spec in specs:
+            array = placeholder(tuple(map(abs, spec.shape)), "uint8" if spec.kind is Kind.CONSTANT else spec.dtype)
+            arrays.append(np.fromiter(array, object, len(array)) if spec.kind is Kind.RAGGED else array)
+        return cls(tuple(names), (), tuple(specs)).holding(arrays)
+
+    def holding(self, arrays: Sequence[np.ndarray]) -> "Batch":
+        """The same nest around other arrays."""
+        specs = (spec._replace(shape=_shape(spec, array)) for spec, array in zip(self.specs, arrays))
+        return Batch(self.names, tuple(arrays), tuple(specs))
+
+    def take(self, rows: Sequence[int] | np.ndarray) -> "Batch":
+        return self.holding(self._at(np.asarray(rows, int)))
+
     @property
     def samples(self) -> int:
         return next(spec.shape[0] for spec in self.specs if spec.has_rows)
 
     @property
+    def feeds(self) -> list[np.ndarray]:
+        """The arrays that `feed_types(self.specs)` describes."""
+        return _fed(self.specs, self.arrays)
+
+    @property
     def labels(self) -> list[np.ndarray]:
-        return [array for array, spec in zip(self.arrays, self.specs) if spec.is_label]
+        """What metrics get after the outputs."""
+        found = zip(self.arrays, self.specs)
+        return [array for array, spec in found if spec.is_label and spec.kind in (Kind.ARRAY, Kind.RAGGED)]
 
     def without_labels(self) -> "Batch":
-        inputs = sum(not spec.is_label for spec in self.specs)
-        return type(self)(self.names[:inputs], self.arrays[:inputs], self.specs[:inputs])
+        kept = [leaf for leaf in zip(self.names, self.arrays, self.specs) if is_input(leaf[2])]
+        return type(self)(*map(tuple, zip(*kept)))
 
     def check_rows(self) -> None:
         lengths = {name: spec.shape[0] for name, spec in zip(self.names, self.specs) if spec.has_rows}
@@ -98,9 +141,26 @@ class Batch:
             )
 
     def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
-        """The arrays of a micro-batch of the share that begins at row `first`. A stand-in repeats the first rows."""
-        start = first + micro_batch.start if micro_batch.real else 0
-        if micro_batch.real:
-            return [a[start : start + micro_batch.size] if s.has_rows else a for a, s in zip(self.arrays, self.specs)]
-        chosen = np.arange(micro_batch.size) % self.samples
-        return [array[chosen] if spec.has_rows else array for array, spec in zip(self.arrays, self.specs)]
+        """The feeds of a micro-batch of the share that begins at row `first`. A stand-in repeats the first rows."""
+        start, size = first + micro_batch.start, micro_batch.size
+        arrays = self._at(slice(start, start + size) if micro_batch.real else np.arange(size) % self.samples)
+        return _fed(self.specs, arrays)
+
+    def _at(self, rows: Any) -> list[np.ndarray]:
+        return [array[rows] if spec.has_rows else array for array, spec in zip(self.arrays, self.specs)]
+
+
+def is_input(spec: Spec) -> bool:
+    """Whether the model is given it to predict. Labels within an argument stay there."""
+    return not spec.is_label or spec.path[:1] == (ARGS,)
+
+
+def _shape(spec: Spec, array: np.ndarray) -> tuple[int, ...]:
+    if spec.kind is Kind.RAGGED:
+        return len(array), *spec.shape[1:]
+    return (len(array), -1) if spec.kind is Kind.ENCODED else array.shape
+
+
+def _fed(specs: Sequence[Spec], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    sized = [s._replace(shape=a.shape) if s.kind is Kind.RAGGED else s for s, a in zip(specs, arrays)]
+    return [arrays[index] if sample is None else arrays[index][sample] for index, sample in feed_order(sized)]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
+from autostrategy.backend.capture.parameters import Parameters
 from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.state.optimizers import parameters_of
@@ -16,7 +17,6 @@ from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
 from autostrategy.engine import dry_run_text, offload, script
-from autostrategy.engine.batch import Batch
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import SharedBatches
 from autostrategy.engine.dry_run import DryRun
@@ -51,8 +51,10 @@ class Engine:
         strategy: Any = None,
         *,
         passes: Sequence[Pass] = (),
+        compute_loss: Callable[[Any, Any], Any] | None = None,
     ) -> None:
-        self._session = _session_for(model, loss, optimizer, metrics, strategy, passes)
+        """`compute_loss(model, batch)` takes the place of `loss`, and calls the model as it needs to be called."""
+        self._session = _session_for(model, loss, optimizer, metrics, strategy, passes, compute_loss)
         self._runner = Runner(self._session, Metrics(metrics))
         self._manual_loop, self._programs = ManualLoop(self._runner), Programs(self._runner)
         if isinstance(cluster, str | os.PathLike):
@@ -66,7 +68,7 @@ class Engine:
     def step(self, inputs: Any, labels: Any = None) -> float:
         """One update from one global batch. Returns the global loss."""
         self._need_model()
-        return self._runner.step(Batch.of(inputs, labels))
+        return self._runner.step(self._runner.batch(inputs, labels))
 
     def dry_run(
         self,
@@ -80,7 +82,8 @@ class Engine:
         pir: bool = False,
     ) -> str:
         """The rewritten program and its estimates. Starts no process and allocates no weights."""
-        return dry_run_text.text(DryRun(self._session, Batch.of(inputs, labels), world_size, rank, device), diff, pir)
+        batch = self._runner.batch(inputs, labels)
+        return dry_run_text.text(DryRun(self._session, batch, world_size, rank, device), diff, pir)
 
     def fit(
         self,
@@ -372,21 +375,28 @@ class Engine:
         self, dataset: Any, split: int | None, size: int | None, collate_fn: Any, steps: int | None
     ) -> Batches:
         self._need_model()
-        return SharedBatches(self._session, dataset, split, size, collate_fn, steps)
+        return SharedBatches(self._session, dataset, self._runner.binding(split), size, collate_fn, steps)
 
     def _need_model(self) -> None:
         if isinstance(self._session.model, ProgramModel):
             raise ModelError("this engine has a static program and no model; train it with run(feed=...)")
 
 
-def _session_for(model: Any, loss: Any, optimizer: Any, metrics: Any, strategy: Any, passes: Sequence[Pass]) -> Session:
+def _session_for(
+    model: Any, loss: Any, optimizer: Any, metrics: Any, strategy: Any, passes: Sequence[Pass], compute_loss: Any
+) -> Session:
     """For a Layer, or else for the static program that `loss` is a value of."""
+    if compute_loss is not None and loss is not None:
+        raise ModelError("both loss and compute_loss are given; call the loss within compute_loss, and pass only that")
     if model is None and isinstance(loss, paddle.pir.Value):
         session = program_session(loss, optimizer, strategy, passes)
         if metrics:
             session.note("metrics have no effect without a model; fetch the outputs with run's fetch_list")
         return session
-    for name, given in (("model", model), ("loss", loss)):
+    for name, given in (("model", model), ("loss", loss), ("compute_loss", compute_loss)):
         if not callable(given) and (given is not None or name == "model"):
             raise ModelError(f"the {name} is a {type(given).__name__}; pass a paddle.nn.Layer or a function")
-    return Session(LayerModel(model, loss, parameters_of(optimizer)), optimizer, script.own_strategy(strategy), passes)
+    if compute_loss is not None and not Parameters(compute_loss).accept(2):
+        raise ModelError("compute_loss is called as compute_loss(model, batch); give it these two parameters")
+    traced = LayerModel(model, loss, parameters_of(optimizer), compute_loss=compute_loss, metrics=bool(metrics))
+    return Session(traced, optimizer, script.own_strategy(strategy), passes)

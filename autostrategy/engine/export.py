@@ -9,7 +9,7 @@ import numpy as np
 
 from autostrategy.backend import inference, modes, tensors
 from autostrategy.backend.capture.programs import ProgramModel
-from autostrategy.backend.capture.specs import Spec
+from autostrategy.backend.capture.specs import Kind, Spec, feed_order
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.compression.export import shrink, table
@@ -67,12 +67,16 @@ def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[
     seen = signature.specs("predict")
     specs = [spec for spec in signature.declared.values() if not spec.is_label] or seen
     try:
-        graph = traced([s._replace(shape=(-1, *s.shape[1:])) if s.has_rows and s.shape else s for s in specs])
+        if any(spec.kind is Kind.RAGGED for spec in seen):
+            feeds = feed_order(seen)
+            if any(feeds[feed.number][1] is not None for feed in traced(seen).feeds.values()):
+                raise ModelError("the model reads a list that has an array for each sample")
+        graph = traced(tuple(s._replace(shape=(-1, *s.shape[1:])) if s.has_rows and s.shape else s for s in specs))
     except ModelError:
         specs, graph = seen, traced(seen)
-        shapes = ", ".join(str(list(spec.shape)) for spec in seen)
+        shapes = ", ".join(str(list(spec.shape)) for spec in seen if spec.kind is Kind.ARRAY)
         session.note(f"the model does not trace with an open batch size, so its export takes only {shapes}")
-    return graph, signature.names(specs)
+    return graph, signature.feed_names(specs)
 
 
 def _compressed(session: Session, graph: Graph, records: list[str]) -> tuple[Graph, dict[str, Any]]:

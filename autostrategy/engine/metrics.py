@@ -42,7 +42,10 @@ class Metrics:
     def update(self, outputs: Sequence[np.ndarray], labels: Sequence[np.ndarray]) -> dict[str, Any]:
         """Count a batch in, and return the values so far."""
         with modes.eager():
-            given = [tensors.from_numpy(array) for array in (*outputs, *labels)]
+            given = [
+                list(map(tensors.from_numpy, array)) if array.dtype.hasobject else tensors.from_numpy(array)
+                for array in (*outputs, *labels)
+            ]
             for metric in self._metrics:
                 computed = _as_list(metric.compute(*given))
                 metric.update(*(item.numpy() if isinstance(item, paddle.Tensor) else item for item in computed))

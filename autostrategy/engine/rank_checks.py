@@ -8,6 +8,8 @@ import numpy as np
 import xxhash
 
 from autostrategy.backend.capture.model import Model
+from autostrategy.backend.capture.nests import Held
+from autostrategy.backend.capture.specs import Kind
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch
@@ -57,6 +59,8 @@ def same_graph(group: Group, graph: Graph) -> None:
 
 
 def _checksum(array: np.ndarray) -> str:
+    if array.dtype.hasobject:
+        return xxhash.xxh3_64_hexdigest(" ".join(map(_checksum, array)).encode())
     return xxhash.xxh3_64_hexdigest(np.ravel(array).view(np.uint8).data)
 
 
@@ -65,8 +69,10 @@ def same_batch(axes: MeshGroups, batch: Batch, is_global: bool) -> None:
     if axes.world.size == (1 if is_global else axes.mesh.dp):
         return
     own = {
-        name: f"{array.dtype}{list(array.shape)} with checksum {_checksum(array)}"
-        for name, array in zip(batch.names, batch.arrays)
+        name: (spec.dtype if isinstance(spec.value, Held) else repr(spec.value))
+        if spec.kind is Kind.CONSTANT
+        else f"{spec.dtype}{list(array.shape)} with checksum {_checksum(array)}"
+        for name, array, spec in zip(batch.names, batch.arrays, batch.specs)
     }
     firsts: dict[int, tuple[int, dict[str, str]]] = {}
     shares = axes.group("world").exchange([0 if is_global else axes.data_rank, own], "the comparison of batches")

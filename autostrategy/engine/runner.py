@@ -5,14 +5,21 @@ from typing import Any
 import numpy as np
 
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture.calling import TERM
+from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.engine import script
 from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.binding import Binder, by_position
+from autostrategy.engine.data import samples
+from autostrategy.engine.data.batches import check_counts
+from autostrategy.engine.data.source import Bind
 from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.session import Session
 from autostrategy.engine.signature import Signature
 
 Logs = dict[str, Any]
+_OWN_LOGS = ("epoch", "step", "lr", "batch_size", "fetches", "outputs")
 
 
 def run_batch(session: Session, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
@@ -31,12 +38,31 @@ def returned(session: Session, array: np.ndarray) -> Any:
         return tensors.from_numpy(array)
 
 
+def _term_name(output: str, metrics: Metrics) -> str:
+    name = output.removeprefix(TERM)
+    return f"loss_{name}" if name in _OWN_LOGS or name in metrics.names else name
+
+
 class Runner:
     """An engine's session, with the metrics and the signature that its batches keep up to date."""
 
     def __init__(self, session: Session, metrics: Metrics) -> None:
         self.session, self.metrics = session, metrics
         self.signature = Signature("train" if session.optimizer else "predict")
+        self.terms: list[str] = []  # of the last batch's loss, by their names in its logs
+        model = session.model
+        self._binder = Binder(model, model.caller, session.note) if isinstance(model, LayerModel) else None
+
+    def batch(self, inputs: Any, labels: Any = None) -> Batch:
+        return self._binder.given(inputs, labels) if self._binder else Batch.of(inputs, labels)
+
+    def binding(self, split: int | None) -> Bind:
+        """What makes batches of a dataset's collated samples, whose first `split` fields are inputs."""
+        check_counts(sample_split=split)
+        binder = self._binder
+        return lambda fields, is_stacked, samples: (
+            binder.collated(fields, split, is_stacked, samples) if binder else by_position(fields, split)
+        )
 
     def needs_outputs(self, mode: str) -> bool:
         return bool(self.metrics) or mode == "predict"
@@ -54,6 +80,9 @@ class Runner:
         self.signature.record(mode, batch)
         outputs = [array for name, array in results.items() if name.startswith("output")]
         logs: Logs = {"loss": float(results["loss"].item())} if "loss" in results else {}
+        terms = {_term_name(name, self.metrics): array for name, array in results.items() if name.startswith(TERM)}
+        self.terms = list(terms)
+        logs |= {name: float(array.mean()) for name, array in terms.items()}
         if mode == "predict":
             logs["outputs"] = {f"out{index}": returned(session, array) for index, array in enumerate(outputs)}
         elif self.metrics:
@@ -65,5 +94,5 @@ class Runner:
         if self.session.strategy.split_data and batch.is_whole:
             return batch.labels
         with modes.eager():
-            shares = self.session.axes.group("dp").gather_arrays(batch.labels, "the gather of the labels")
-        return [np.concatenate(parts) for parts in zip(*shares)]
+            shares = samples.gathered_columns(self.session.axes.group("dp"), batch.labels, "the gather of the labels")
+        return [np.concatenate(parts) if parts[0].ndim else parts[0] for parts in zip(*shares)]

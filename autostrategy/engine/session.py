@@ -198,7 +198,7 @@ class Session:
 
     def _rows(self, batch: Batch, micro_batches: list[list[MicroBatch]]) -> Callable[[MicroBatch], list[np.ndarray]]:
         if len(micro_batches) * len(micro_batches[0]) == 1:
-            return lambda _: list(batch.arrays)
+            return lambda _: batch.feeds
         before = micro_batches[: self.axes.data_rank] if self.strategy.split_data else []
         return partial(batch.rows, sum(micro_batch.size for row in before for micro_batch in row if micro_batch.real))
 

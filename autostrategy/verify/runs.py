@@ -14,6 +14,7 @@ from autostrategy.comm import World
 from autostrategy.compiler.micro_batches import BatchSplit, even
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.data.samples import gathered_columns
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError
 from autostrategy.verify.features import Setup
@@ -61,10 +62,10 @@ class Runs:
     def of_first_rank(cls, given: Session, batch: Batch) -> "Runs":
         """Every rank takes rank 0's weights and batch, so a script needs no seed."""
         group = given.axes.group("world")
-        arrays = group.gather_arrays(batch.arrays if group.rank == 0 else (), "the batch to verify with")[0]
+        arrays = gathered_columns(group, batch.arrays if group.rank == 0 else (), "the batch to verify with")[0]
         wholes = ((name, given.source.whole(name)) for name in list(given.model.weights))
         start = {name: tensors.to_numpy(whole).copy() for name, whole in wholes if whole is not None}
-        return cls(given, _holding(batch, arrays), start)
+        return cls(given, batch.holding(arrays), start)
 
     @property
     def _optimizer(self) -> Optimizer:
@@ -74,11 +75,6 @@ class Runs:
     def _restore(self, start: Arrays) -> None:
         for name, array in start.items():
             self.given.model.weights[name].follow(tensors.from_numpy(array.copy()))
-
-    def _rows(self, rows: tuple[int, ...] | range) -> list[np.ndarray]:
-        if tuple(rows) == tuple(range(self.batch.samples)):
-            return list(self.batch.arrays)
-        return [a[list(rows)] if spec.has_rows else a for a, spec in zip(self.batch.arrays, self.batch.specs)]
 
     def micro_batches(self, setup: Setup) -> list[tuple[tuple[int, int], range]]:
         """The group and the rows of every micro-batch, on all ranks."""
@@ -103,7 +99,7 @@ class Runs:
         groups = tuple(sorted(groups, key=len, reverse=True))
         if list(map(len, groups)) != even(self.batch.samples, len(groups)):
             raise ModelError("one device cannot sum over the same uneven parts; use a batch size that the parts divide")
-        return replace(self, batch=_holding(self.batch, self._rows(sum(groups, ()))))
+        return replace(self, batch=self.batch.take(sum(groups, ())))
 
     def under(self, setup: Setup, probing: bool, start: Arrays) -> Outcome:
         self._restore(start)
@@ -132,7 +128,7 @@ class Runs:
         shares, rank = even(self.batch.samples, session.axes.mesh.dp), session.axes.data_rank
         if 0 in shares:
             raise ModelError(f"split_data is false, so each of {len(shares)} ranks needs a sample; use a larger batch")
-        return _holding(self.batch, self._rows(range(sum(shares[:rank]), sum(shares[: rank + 1]))))
+        return self.batch.take(range(sum(shares[:rank]), sum(shares[: rank + 1])))
 
     def _trained(self) -> list[str]:
         """Last layer first, as backward goes: the first gradient that differs is then the nearest to a fault."""
@@ -167,13 +163,9 @@ class Runs:
         parts = []
         for rows in groups:
             size = self.declared_rows or len(rows)
-            parts += [(self._rows(rows[at : at + size]), size / len(rows)) for at in range(0, len(rows), size)]
+            batches = (self.batch.take(rows[at : at + size]) for at in range(0, len(rows), size))
+            parts += [Part(batch.specs, batch.feeds, size / len(rows)) for batch in batches]
         return parts
-
-
-def _holding(batch: Batch, arrays: list[np.ndarray]) -> Batch:
-    specs = tuple(spec._replace(shape=array.shape) for spec, array in zip(batch.specs, arrays))
-    return replace(batch, arrays=tuple(arrays), specs=specs)
 
 
 def _changes(read: Callable[[str], np.ndarray], start: Arrays, update: int) -> Outcome:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -19,8 +19,14 @@ from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.errors import ModelError
 
 Arrays = dict[str, np.ndarray]
-# The arrays of some samples, and the factor of their gradient. An update sums over its parts.
-Part = tuple[list[np.ndarray], float]
+
+
+class Part(NamedTuple):
+    """Some samples, and the factor of their gradient. An update sums over its parts."""
+
+    specs: Sequence[Spec]
+    feeds: list[np.ndarray]
+    factor: float
 
 
 def fresh(optimizer: Any) -> Any:
@@ -67,7 +73,6 @@ class ReferenceTrainer(ABC):
 class _Eager(ReferenceTrainer):
     def __init__(self, model: Any, optimizer: Any, specs: Sequence[Spec]) -> None:
         self._model, self._optimizer = model, optimizer
-        self._specs = specs
         self._params = {name: weight.param for name, weight in model.weights.items() if weight.is_parameter}
         # The batch and the learning rate follow weights that were swapped for float64 ones.
         self._widened = any(model.weights[n].dtype != tensors.dtype_name(p.dtype) for n, p in self._params.items())
@@ -81,9 +86,9 @@ class _Eager(ReferenceTrainer):
         total = 0.0
         self._clear()
         with self._model._in_mode("train"), modes.quiet():
-            for arrays, factor in parts:
+            for specs, arrays, factor in parts:
                 arrays = [a.astype("float64") if self._widened and a.dtype == "float32" else a for a in arrays]
-                loss = self._model.caller("train", self._specs, [paddle.to_tensor(array) for array in arrays])["loss"]
+                loss = self._model.caller("train", specs, [paddle.to_tensor(array) for array in arrays])["loss"]
                 (loss * factor).backward()
                 total += loss.item() * factor
         yield total
@@ -174,13 +179,13 @@ class _Static(ReferenceTrainer):
             self._backward = program, loss, feeds, {n: g for n, g in zip(params, grads) if g is not None}
         program, loss, feeds, wanted = self._backward
         totals: list[Any] = [0.0] * (1 + len(wanted))
-        for arrays, factor in parts:
+        for _, arrays, factor in parts:
             found = self._run(program, dict(zip(feeds, arrays)), [loss, *wanted.values()])
             totals = [total + value * factor for total, value in zip(totals, found)]
         return totals[0].item(), dict(zip(wanted, totals[1:]))
 
     def update(self, parts: Sequence[Part]) -> float:
-        *earlier, (arrays, factor) = parts
+        *earlier, (_, arrays, factor) = parts
         before, carried = self.gradients(earlier) if earlier else (0.0, {})
         if self._minimize is None:
             self._minimize = self._minimizing(factor, carried)

@@ -45,7 +45,7 @@ class Batches:
         note: Callable[[str], None] = lambda text: None,
     ) -> None:
         """A pass ends after `steps`. The ranks of a `team` divide the reading."""
-        check_counts(steps=steps, sample_split=source.split)
+        check_counts(steps=steps)
         self.source, self._most_steps, self._note = source, steps, note
         self.measure()
         self._reader = WorkerReader(source, source.workers, team) if source.workers else Reader(source, team)

@@ -7,16 +7,8 @@ import numpy as np
 
 from autostrategy.comm import Group
 from autostrategy.engine.batch import Batch
-from autostrategy.engine.data import rows
+from autostrategy.engine.data import rows, samples
 from autostrategy.engine.session import Session
-
-
-def inputs_in(batch: Batch) -> int:
-    return sum(not spec.is_label for spec in batch.specs)
-
-
-def batch_of(arrays: Sequence[np.ndarray], inputs: int) -> Batch:
-    return Batch.of(list(arrays[:inputs]), list(arrays[inputs:]))
 
 
 class ReaderGroup:
@@ -45,4 +37,5 @@ class ReaderGroup:
         return self.everyone.gather_arrays(own, "the broadcast of a batch")[rank]
 
     def from_rank(self, rank: int, batch: Batch) -> Batch:
-        return batch_of(self.arrays_from(rank, batch.arrays), inputs_in(batch))
+        own = batch.arrays if self.everyone.rank == rank else ()
+        return batch.holding(samples.gathered_columns(self.everyone, own, "the broadcast of a batch")[rank])

@@ -70,8 +70,8 @@ class Reader:
             read.at(work.reads)
             report["probes"], own = work.checksums(read), read.at(work.own)
             if keeps_rows:
-                batch = self._source.batch(own)
-                report["layout"] = rows.layout_of(batch, own[0])
+                fields = self._source.collate(own)
+                report["layout"], batch = samples.layout(fields), self._source.bind(fields, True, own)
             else:
                 packed, report["layout"] = samples.packed(own), "packed"
         reports = team.exchange(report | {"drew": generators.with_global() != before})

@@ -27,12 +27,17 @@ class OwnRows(Batch):
 
     @classmethod
     def out_of(cls, own: Batch, count: int) -> "OwnRows":
-        specs = tuple(spec._replace(shape=(count, *spec.shape[1:])) for spec in own.specs)
+        specs = tuple(spec._replace(shape=(count, *spec.shape[1:])) if spec.has_rows else spec for spec in own.specs)
         return cls(own.names, own.arrays, specs)
 
+    @property
+    def feeds(self) -> list[np.ndarray]:
+        """This rank's rows, repeated to the whole batch's number."""
+        own = self.holding(self.arrays)
+        return own.take(np.arange(self.samples) % own.samples).feeds
+
     def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
-        specs = tuple(spec._replace(shape=array.shape) for spec, array in zip(self.specs, self.arrays))
-        return Batch(self.names, self.arrays, specs).rows(0, micro_batch)
+        return self.holding(self.arrays).rows(0, micro_batch)
 
 
 class Assignment(NamedTuple):
@@ -59,11 +64,6 @@ def assignment(axes: MeshGroups, count: int, probe: bool) -> Assignment | None:
     shared = max(shares[0], 2)
     reads = range(shared + 1) if start == 0 else [0, *own]
     return Assignment(reads, own, [place for place in (0, shared) if place in reads])
-
-
-def layout_of(batch: Batch, first: Any) -> list[Any]:
-    """Rows with equal layouts stack to the batch that one device would make."""
-    return [samples.keys_of(first), [(spec.dtype, spec.shape[1:], spec.is_label) for spec in batch.specs]]
 
 
 def differ(reports: Sequence[Report], key: str) -> bool:

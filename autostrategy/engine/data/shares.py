@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import paddle
 
+from autostrategy.backend.capture.specs import Doubt, Kind
 from autostrategy.compiler.micro_batches import MicroBatch, even
 from autostrategy.engine import script
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.data import samples
 from autostrategy.engine.data.batches import Batches, check_counts, eagerly
 from autostrategy.engine.data.reader_group import ReaderGroup
-from autostrategy.engine.data.source import source_of
+from autostrategy.engine.data.source import Bind, source_of
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
 
@@ -27,7 +28,7 @@ class _NoShare(Batch):
 
     @property
     def labels(self) -> list[np.ndarray]:
-        return [array[:0] for array in super().labels]
+        return [array[:0] if array.ndim else array for array in super().labels]
 
     def rows(self, first: int, micro_batch: MicroBatch) -> list[np.ndarray]:
         return Batch(self.names, self.arrays, self.specs).rows(first, micro_batch)
@@ -76,14 +77,21 @@ class Shares:
 
     def _gathered(self, batch: Batch | None, like: Batch) -> Batch:
         own = batch.arrays if batch and self._group.rank % self._readers == 0 else ()
-        shards = filter(None, self._group.gather_arrays(own, "the gather of the dataset's shards"))
+        if any(self._group.exchange(any(s.doubt > Doubt.COINCIDENCE for s in like.specs), "the shards' layouts")):
+            raise ModelError(
+                "the shards' batches cannot be joined, as not every array has a row for each sample; turn "
+                "dataset.enable off, or set split_data: false"
+            )
+        shards = filter(None, samples.gathered_columns(self._group, own, "the gather of the dataset's shards"))
         arrays = []
-        for name, parts in zip(like.names, zip(*shards)):
+        for name, spec, parts in zip(like.names, like.specs, zip(*shards)):
+            if spec.kind is Kind.ENCODED:
+                width = max(part.shape[1] for part in parts)
+                parts = tuple(np.pad(part, [(0, 0), (0, width - part.shape[1])]) for part in parts)
             if len(shapes := {part.shape[1:] for part in parts}) > 1:
                 raise ModelError(f"the shards' samples of {name} have the shapes {sorted(shapes)}; pad them alike")
-            arrays.append(np.concatenate(parts) if parts[0].ndim else parts[0])
-        specs = (spec._replace(shape=array.shape) for spec, array in zip(like.specs, arrays))
-        return replace(like, arrays=tuple(arrays), specs=tuple(specs))
+            arrays.append(np.concatenate(parts) if spec.has_rows else parts[0])
+        return like.holding(arrays)
 
 
 def _shards(session: Session) -> int:
@@ -105,14 +113,14 @@ class SharedBatches(Batches):
         self,
         session: Session,
         dataset: Any,
-        split: int | None,
+        bind: Bind,
         batch_size: int | None,
         collate_fn: Callable[..., Any] | None,
         steps: int | None,
     ) -> None:
         check_counts(batch_size=batch_size)
         self._shares = Shares(session, None if isinstance(dataset, paddle.io.DataLoader) else batch_size)
-        source = source_of(dataset, split, self._shares.size, collate_fn)
+        source = source_of(dataset, bind, self._shares.size, collate_fn)
         if source.workers and source.workers.persist:
             session.note("a DataLoader's persistent workers start anew for each pass, and draw on from where they were")
         super().__init__(source, steps, self._shares.team(may_keep_rows=True), session.note)

@@ -18,6 +18,8 @@ from autostrategy.engine.data import samples
 from autostrategy.errors import ModelError
 
 Indices = Sequence[Any]
+# From the collated fields, whether they are stacked, and the samples or their outlines.
+Bind = Callable[[Any, bool, Sequence[Any]], Batch]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class InOrder:
 class Source:
     dataset: Any
     collate: Callable[[list[Any]], Any]
-    split: int | None
+    bind: Bind
     sampler: Iterable[Indices] | None  # None for a stream
     stacks: bool = False  # each row of a batch comes from one sample alone
     size: int = 1  # of a stream's batches
@@ -49,7 +51,7 @@ class Source:
     collate_fn: Any = None  # likewise
 
     def batch(self, chunk: list[Any]) -> Batch:
-        return samples.to_batch(self.collate(chunk), self.split)
+        return self.bind(self.collate(chunk), self.stacks, chunk)
 
     def generators(self) -> Generators:
         return Generators(self.dataset, self.sampler, self.loader, self.collate_fn)
@@ -70,7 +72,7 @@ class Source:
             return None
 
 
-def source_of(data: Any, split: int | None, size: int | None, collate_fn: Callable[..., Any] | None) -> Source:
+def source_of(data: Any, bind: Bind, size: int | None, collate_fn: Callable[..., Any] | None) -> Source:
     """With `size=None`, or a DataLoader, each item is a batch already."""
 
     def single(chunk: list[Any]) -> Any:
@@ -78,16 +80,16 @@ def source_of(data: Any, split: int | None, size: int | None, collate_fn: Callab
 
     if isinstance(data, paddle.io.DataLoader):
         limits.WORKERS.check(int(data.num_workers), "num_workers", error=ModelError)
-        source = Source(data, single, split, None, loader=data, collate_fn=collate_fn)
+        source = Source(data, single, bind, None, loader=data, collate_fn=collate_fn)
         return _of_loader(source) if loaders.is_plain(data) else source
     collate = single if size is None else collate_fn or samples.collate
     if isinstance(data, paddle.io.IterableDataset):
-        return Source(data, collate, split, None, size=size or 1, collate_fn=collate_fn)
+        return Source(data, collate, bind, None, collate is samples.collate, size=size or 1, collate_fn=collate_fn)
     if not (hasattr(data, "__getitem__") and hasattr(data, "__len__")):
         raise ModelError(
             f"the data is a {type(data).__name__}; pass a paddle.io.Dataset, IterableDataset or DataLoader"
         )
-    return Source(data, collate, split, InOrder(data, size or 1), collate is samples.collate, collate_fn=collate_fn)
+    return Source(data, collate, bind, InOrder(data, size or 1), collate is samples.collate, collate_fn=collate_fn)
 
 
 def _of_loader(source: Source) -> Source:

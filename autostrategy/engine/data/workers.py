@@ -15,7 +15,7 @@ from autostrategy.backend.data.loaders import Result, Workers
 from autostrategy.engine import rank_checks
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import rows, samples
-from autostrategy.engine.data.reader_group import ReaderGroup, batch_of, inputs_in
+from autostrategy.engine.data.reader_group import ReaderGroup
 from autostrategy.engine.data.readers import Pass
 from autostrategy.engine.data.rows import Assignment, OwnRows
 from autostrategy.engine.data.source import Indices, Source
@@ -39,8 +39,11 @@ def _caught(work: Callable[[Any], Result], task: Any) -> Result:
 
 
 def _collated(source: Source, chunk: list[Any]) -> Result:
-    batch = source.batch(chunk)
-    return list(batch.arrays), {"inputs": inputs_in(batch), "layout": rows.layout_of(batch, chunk[0])}
+    """Binding is left to the training process, which alone may call the model."""
+    fields = source.collate(chunk)
+    outlines = list({repr(outline): outline for outline in map(samples.outline, chunk)}.values())
+    layout = samples.layout(fields) if source.stacks else []
+    return samples.packed([fields, outlines], is_exact=False), {"layout": layout}
 
 
 def _read(source: Source, task: _Task) -> Result:
@@ -50,11 +53,12 @@ def _read(source: Source, task: _Task) -> Result:
     return arrays, report | {"probes": probes}
 
 
-def _batch(result: Result) -> Batch:
+def _batch(source: Source, result: Result) -> Batch:
     arrays, report = result
     if "error" in report:
         raise ModelError(Lines.of(report["error"].split("\n")))
-    return batch_of(arrays, report["inputs"])
+    fields, outlines = samples.unpacked(arrays)
+    return source.bind(fields, source.stacks, outlines)
 
 
 def streamed(source: Source, workers: Workers) -> Pass:
@@ -62,14 +66,14 @@ def streamed(source: Source, workers: Workers) -> Pass:
     with workers.running(partial(_caught, partial(_collated, source))) as results:
         for result in results:
             workers.advance(result[1])
-            yield _batch(result)
+            yield _batch(source, result)
 
 
 class WorkerReader:
     """Of a dataset with indices."""
 
     def __init__(self, source: Source, workers: Workers, team: ReaderGroup | None) -> None:
-        self._workers, self._team = workers, team
+        self._source, self._workers, self._team = source, workers, team
         self._work = partial(_caught, partial(_read, source))
         self._by_rows = source.stacks and team is not None and team.may_keep_rows
 
@@ -105,7 +109,7 @@ class WorkerReader:
                     break
                 begun.popleft()
                 self._workers.advance(report)
-                batch = _batch((arrays, report))
+                batch = _batch(self._source, (arrays, report))
                 yield batch if len(work.own) == len(indices) else OwnRows.out_of(batch, len(indices))
         return [task.indices for task in begun]
 
@@ -128,7 +132,7 @@ class WorkerReader:
                 indices, owner = begun.popleft()
                 arrays, report = _received(team, indices, owner, result) if team else result
                 workers.advance(report)
-                yield _batch((arrays, report))
+                yield _batch(self._source, (arrays, report))
 
 
 def _received(team: ReaderGroup, indices: Indices, owner: int, result: Result) -> Result:

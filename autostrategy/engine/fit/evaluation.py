@@ -9,7 +9,6 @@ import numpy as np
 from autostrategy.backend.callbacks import Callbacks, Host
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.fit.progress import Progress
-from autostrategy.engine.metrics import Metrics
 from autostrategy.engine.runner import Logs, Runner
 
 
@@ -26,9 +25,9 @@ class History:
             self.history.setdefault(name, []).append(value)
 
 
-def shown(logs: Logs, metrics: Metrics, fetches: Collection[str] = ()) -> Logs:
+def shown(logs: Logs, runner: Runner, fetches: Collection[str] = ()) -> Logs:
     """The logs that are single numbers."""
-    chosen = {name: logs[name] for name in ("loss", *metrics.names) if name in logs}
+    chosen = {name: logs[name] for name in ("loss", *runner.terms, *runner.metrics.names) if name in logs}
     chosen |= {name: value for name, value in logs["fetches"].items() if name in fetches}
     arrays = {name: np.asarray(value) for name, value in chosen.items()}
     return {
@@ -46,22 +45,22 @@ def callbacks_for(
 
 
 def evaluate(runner: Runner, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
-    """The loss is the mean over the batches, weighted by their samples."""
+    """The loss and each of its terms is the mean over the batches, weighted by their samples."""
     progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
     metrics = runner.metrics
     metrics.reset()
     notify("eval_begin", {"steps": batches.steps, "metrics": ["loss", *metrics.names]})
     logs: Logs = {}
-    total, samples = 0.0, 0
+    sums: dict[str, tuple[float, int]] = {}
     with progress, batches.opened() as items:
         for step, batch in enumerate(items):
             notify("eval_batch_begin", step, logs)
             logs = runner.run("eval", batch) | {"step": step + 1}
-            samples += logs["batch_size"]
-            if "loss" in logs:
-                total += logs["loss"] * logs["batch_size"]
-                logs["loss"] = total / samples
-            progress.advance(step + 1, logs["batch_size"], shown(logs, metrics))
+            for name in ("loss", *runner.terms) if "loss" in logs else ():
+                total, samples = sums.get(name, (0.0, 0))
+                sums[name] = total + logs[name] * logs["batch_size"], samples + logs["batch_size"]
+            logs |= {name: total / samples for name, (total, samples) in sums.items()}
+            progress.advance(step + 1, logs["batch_size"], shown(logs, runner))
             notify("eval_batch_end", step, logs)
     notify("eval_end", logs)
     metrics.reset()

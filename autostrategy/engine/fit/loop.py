@@ -185,7 +185,7 @@ class Fit:
             at.loss_sum, at.samples = at.loss_sum + logs["loss"] * logs["batch_size"], at.samples + logs["batch_size"]
         if optimizer.schedule and not isinstance(optimizer.schedule, ReduceOnPlateau) and not self.notify.tick_schedule:
             optimizer.schedule.step()
-        progress.advance(at.step, logs["batch_size"], evaluation.shown(logs, self.metrics, self.session.model.logged))
+        progress.advance(at.step, logs["batch_size"], evaluation.shown(logs, self.runner, self.session.model.logged))
         self.notify("train_batch_end", at.step - 1, logs)
         if every and self.session.source.counters.updates % every == 0:
             self._save(rotation.name_for(at.epoch, at.step))

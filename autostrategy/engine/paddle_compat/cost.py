@@ -3,7 +3,6 @@
 from typing import Any
 
 from autostrategy.backend.capture.programs import ProgramModel
-from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.engine.runner import Runner
 from autostrategy.engine.signature import checked_mode
@@ -27,7 +26,7 @@ def predicted_cost(runner: Runner, inputs: Any, labels: Any, mode: str | None, w
     mode = checked_mode(mode or runner.signature.mode)
     if isinstance(runner.session.model, ProgramModel):
         raise ModelError("this engine has a static program and no model; use the dry_run of auto.parallelize")
-    batch = runner.signature.blank(mode) if inputs is None else Batch.of(inputs, labels)
+    batch = runner.signature.blank(mode) if inputs is None else runner.batch(inputs, labels)
     batch = batch.without_labels() if mode == "predict" else batch
     run = DryRun(runner.session, batch, world_size or None, None, None, mode, timed=True)
     assert run.cost_model is not None and run.seconds is not None

@@ -1,6 +1,6 @@
 """What `Engine.dataloader` returns: the feeds for a loop over `Engine.run`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 
 from autostrategy.backend.data.loaders import Workers
-from autostrategy.engine.batch import Batch
+from autostrategy.engine.batch import Batch, as_array
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.data.source import Indices, Source
@@ -88,3 +88,10 @@ class Feed(dict[str, np.ndarray]):
     def __init__(self, names: Sequence[str], batch: Batch) -> None:
         super().__init__(zip(names, batch.arrays))
         self.batch = batch
+
+    def edited(self, arrays: Mapping[str, Any]) -> Batch:
+        """The batch's nest around what the user has made of its arrays."""
+        if arrays.keys() != self.keys() or len(arrays) != len(self.batch.arrays):
+            raise ModelError(f"the feed has {list(arrays)}, but needs {list(self)}; add other keys in the dataset")
+        pairs = zip(self, self.batch.arrays)
+        return self.batch.holding([old if arrays[n] is old else as_array(arrays[n], n) for n, old in pairs])

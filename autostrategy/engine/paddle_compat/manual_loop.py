@@ -16,7 +16,7 @@ from autostrategy.engine.data.shares import Shares
 from autostrategy.engine.data.source import source_of
 from autostrategy.engine.paddle_compat.loader import Feed, Loader
 from autostrategy.engine.runner import Logs, Runner, returned
-from autostrategy.engine.signature import default_names
+from autostrategy.engine.signature import default_names, is_default_name
 from autostrategy.engine.static import run_program
 from autostrategy.errors import ModelError
 
@@ -46,9 +46,12 @@ class ManualLoop:
         elif self._awaits_stream:
             return
         specs = [spec for _, spec in found] or signature.specs(mode)
-        if any(-1 in spec.shape for spec in specs):
+        if any(spec.path for spec in specs):
+            batch = signature.blank(mode)
+        elif any(-1 in spec.shape for spec in specs):
             return
-        batch = _batch({name: (placeholder(s.shape, s.dtype), s) for name, s in zip(signature.names(specs), specs)})
+        else:
+            batch = _batch({n: (placeholder(s.shape, s.dtype), s) for n, s in zip(signature.names(specs), specs)})
         batch = batch.without_labels() if mode == "predict" else batch
         if mode == "train" and not script.is_watched():
             settle(session, batch)
@@ -71,7 +74,7 @@ class ManualLoop:
         """`options` are those of `Loader`."""
         signature, mode = self._signature, self._signature.switch(mode)
         shares = Shares(self._session, batch_size)
-        source = source_of(dataset, sample_split, shares.size, collate_fn)
+        source = source_of(dataset, self._runner.binding(sample_split), shares.size, collate_fn)
         # A stream may give its first batch only once.
         self._awaits_stream = source.sampler is None or source.loader is not None
         if not self._awaits_stream and (first := Batches(source).first()):
@@ -89,8 +92,14 @@ class ManualLoop:
         arrays = {**(data or {}), **(feed or {})}
         if isinstance(self._session.model, ProgramModel):
             return self._run_program(mode, self._session.model.fetches["loss"], arrays, fetch_list)
-        is_untouched = isinstance(data, Feed) and [*map(id, arrays.values())] == [*map(id, data.batch.arrays)]
-        logs = self._runner.run(mode, data.batch if is_untouched else self._fed(mode, arrays, data))
+        if not isinstance(data, Feed) and not self._signature.declared and not all(map(is_default_name, arrays)):
+            batch = self._runner.batch(arrays)
+        elif isinstance(data, Feed) and any(spec.path for spec in data.batch.specs):
+            batch = data.edited(arrays)
+        else:
+            is_untouched = isinstance(data, Feed) and [*map(id, arrays.values())] == [*map(id, data.batch.arrays)]
+            batch = data.batch if isinstance(data, Feed) and is_untouched else self._fed(mode, arrays, data)
+        logs = self._runner.run(mode, batch)
         for item in fetch_list:
             logs["fetches"] |= self._fetched(item, logs)
         return logs

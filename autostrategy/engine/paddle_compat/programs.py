@@ -5,6 +5,7 @@ from typing import Any
 
 from autostrategy.backend import inference, modes
 from autostrategy.backend.capture.programs import ProgramModel
+from autostrategy.backend.capture.specs import feed_order
 from autostrategy.backend.lower import executor
 from autostrategy.engine.runner import Runner
 
@@ -32,11 +33,12 @@ class Programs:
         return model.fetches["loss"].block.program if isinstance(model, ProgramModel) else self._forward(mode).program
 
     def feed_names(self) -> list[str]:
-        return self._signature.names(self._signature.specs(self._signature.mode))
+        return self._signature.feed_names(self._signature.specs(self._signature.mode))
 
     def feed_vars(self) -> dict[str, list[Any]]:
         feeds, specs = self._forward(self._signature.mode).feeds, self._signature.specs(self._signature.mode)
-        read = [(feeds[name], spec) for name, spec in zip(self.feed_names(), specs) if name in feeds]
+        fed = [specs[index] for index, _ in feed_order(specs)]
+        read = [(feeds[name], spec) for name, spec in zip(self.feed_names(), fed) if name in feeds]
         return {key: [v for v, spec in read if spec.is_label == (key == "labels")] for key in ("inputs", "labels")}
 
     def fetch_vars(self) -> dict[str, list[Any]]:
@@ -46,7 +48,7 @@ class Programs:
 
     def _forward(self, mode: str) -> inference.Forward:
         specs, model = self._signature.specs(mode), self._session.model
-        names = self._signature.names(specs)
+        names = self._signature.feed_names(specs)
         key = mode, specs, model.condition(), tuple(names)
         if key not in self._serial:
             self._serial[key] = inference.build(model.trace(mode, specs), names)

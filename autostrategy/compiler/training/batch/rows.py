@@ -22,7 +22,9 @@ class Rows:
         wider = {feed: value for value, feed in doubled.feeds.items()} if doubled else {}
         samples = next((value.shape[0] for value in graph.feeds if value.shape), 1)
         for value, feed in graph.feeds.items():
-            if feed in wider:
+            if value.shape[:1] == (-1,):  # a sample's own array, whose rows count as those of a selection do
+                self.axis[value] = 0
+            elif feed in wider:
                 self._compare(value, wider[feed])
             elif value.shape[:1] == (samples,):
                 self.axis[value] = 0
