@@ -40,11 +40,14 @@ $(LIBRARIES_VENV)/installed: tests/libraries/requirements.txt | $(VENV)/installe
 	$(LIBRARIES_VENV)/bin/python -m uv pip install --quiet --no-deps --requirement $<
 	touch $@
 
+# The main environment's packages register pytest plugins that their older versions here do not have.
+CENSUS := $(LIBRARIES_VENV)/bin/python -m pytest --disable-plugin-autoload -p timeout tests/libraries/test_census.py
+
 libraries: libraries-setup
-	CENSUS_MODELS=all $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries/test_census.py
+	CENSUS_MODELS=all $(CENSUS)
 
 libraries-quick: libraries-setup
-	CENSUS_MODELS=dozen $(LIBRARIES_VENV)/bin/python -m pytest tests/libraries/test_census.py
+	CENSUS_MODELS=dozen $(CENSUS)
 
 ifeq ($(DEVICE),gpu)
 # Paddle's GPU build is not on PyPI, so this uses the environment in which you installed it.

@@ -1,11 +1,13 @@
 """Library models train to eager Paddle's weights. CENSUS_MODELS and CENSUS_LAYOUTS choose as run_census.py does."""
 
 import os
+from dataclasses import replace
 
 import pytest
 from census import jobs
 from census.layouts import FLOPS, LAYOUTS
 from census.models import MODELS
+from census.reference import Reference, train_eagerly
 from run_census import selected
 
 NAMES = selected(os.environ.get("CENSUS_MODELS", "").split() or ["dozen"])
@@ -28,3 +30,11 @@ def test_a_library_model(results, name, layout):
         pytest.fail(f"{result.summary}\n{result.details}", pytrace=False)
     if layout == FLOPS:
         assert LEAST_COMPILED.get(MODELS[name].kind, 0.0) <= result.compiled <= 1.0
+
+
+def test_the_comparison_sees_one_weight_that_moved_three_percent_too_far():
+    reference, found = Reference(MODELS["db"]), train_eagerly(MODELS["db"])
+    assert reference.check(found) < 1
+    key = "laterals.0.weight"
+    with pytest.raises(AssertionError, match=f"{key} is off"):
+        reference.check(replace(found, end=found.end | {key: found.start[key] + 1.03 * found.change(key)}))
