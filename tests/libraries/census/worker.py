@@ -14,7 +14,6 @@ from functools import lru_cache
 from pathlib import Path
 
 from autostrategy import auto
-from autostrategy.engine.batch import Batch
 from autostrategy.engine.dry_run import DryRun
 from census.case import seed
 from census.layouts import EAGER, FLOPS, LAYOUTS, REFERENCE
@@ -87,7 +86,9 @@ def check(name, layout_name):
         return Result(name, EAGER, True, f"{max(errors):.2f} of the tolerance when nudged; {seconds:.3f} s an update")
     engine, start = engine_for(model, layout.strategy(model))
     if layout_name == FLOPS:
-        share = DryRun(engine._session, Batch.of(model.batches()[0], None), 1, None, None).to_json()["compiled_flops"]
+        share = DryRun(engine._session, engine._runner.batch(model.batches()[0], None), 1, None, None).to_json()[
+            "compiled_flops"
+        ]
         return Result(name, FLOPS, True, f"{share:.1%} compiled", compiled=share)
     seed()
     losses = [engine.step(batch) for batch in model.batches()]
