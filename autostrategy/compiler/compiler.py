@@ -1,6 +1,6 @@
 """Tracing a model and running the strategy's passes, once for each batch shape."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -9,6 +9,7 @@ import numpy as np
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.compiler import trained as trained_weights
 from autostrategy.compiler.division import obstacle
 from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
@@ -18,9 +19,9 @@ from autostrategy.compiler.request import Request
 from autostrategy.compiler.settings import audit, mesh_for
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
-from autostrategy.graph.analysis import dce, differentiable
+from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import STORE
-from autostrategy.graph.primitives.python import regions_of
+from autostrategy.graph.primitives.python import CONDITIONAL, regions_of
 from autostrategy.strategy import Strategy
 from autostrategy.utils.garbage_collection import collector_paused
 
@@ -55,6 +56,8 @@ class Compiler:
             item.adopt(model, self.context)
         # The graph whose placement of the weights all plans share. It changes with what is trained.
         self.layout: Graph | None = None
+        self.stepped: frozenset[str] = frozenset()  # the model's weights that have had a gradient
+        self._reached: frozenset[str] = frozenset()
         self._trained: frozenset[str] = frozenset()
         self._written: frozenset[str] = frozenset()
         self._moments = optimizer.moments() if optimizer else {}
@@ -72,6 +75,15 @@ class Compiler:
             self.plans.clear()
         if any(now.get(name, moments) != moments for name, moments in before.items()):
             self.forget_layout()
+
+    def follow_stepped(self, names: Collection[str]) -> None:
+        """Only a load can name a weight that the plans do not train."""
+        stepped = frozenset(
+            name for name in names if name in self.model.weights and self.model.weights[name].is_parameter
+        )
+        if not self._trained.issuperset(stepped - self.stepped):
+            self.plans.clear()
+        self.stepped = stepped
 
     def forget_layout(self) -> None:
         self.layout = None
@@ -147,37 +159,39 @@ class Compiler:
                     "false; set it to true to run the call eagerly, or write it with Paddle's ops alone"
                 )
             self.context.note(f"{region.cause}, so the call around it runs eagerly; a dry run shows what that costs")
+        for guard in graph.assumes.guards if graph.assumes and request.is_micro_batch else ():
+            self.context.note(
+                f"{guard.stack.line}: Python asks for a tensor's value, and gets that of one micro-batch at a time; "
+                "if the answer depends on several samples, the result can differ from one device's"
+            )
         written = self._written | {graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}
-        trained = self._trainable(graph) if graph.training else self._trained
-        if (trained, written) != (self._trained, self._written):
-            self._trained, self._written = trained, written
+        reached, trained, waiting = self._reached, self._trained, frozenset[str]()
+        if graph.training:
+            reached = trained_weights.reached(graph, offered := self._offered())
+            trained = reached | (self.stepped & offered)
+            waiting = trained_weights.conditional(graph, reached)
+            graph = trained_weights.with_unused(graph, {n: self.model.weights[n] for n in sorted(trained - reached)})
+        if (reached, trained, written) != (self._reached, self._trained, self._written):
+            if graph.training and self.layout is not None:
+                self.plans.note_other_weights(graph)
+            self._reached, self._trained, self._written = reached, trained, written
             self.forget_layout()
         variables = {
-            name: replace(variable, trainable=name in trained, is_weight=variable.is_weight and name not in written)
+            name: replace(
+                variable,
+                trainable=name in trained,
+                is_weight=variable.is_weight and name not in written,
+                marks={**variable.marks, CONDITIONAL: ""} if name in waiting else variable.marks,
+            )
             for name, variable in graph.variables.items()
         }
         return graph.replace(variables=variables)
 
-    def _trainable(self, graph: Graph) -> frozenset[str]:
+    def _offered(self) -> set[str]:
         if self.optimizer is None:
             raise ModelError("training needs an optimizer; pass one to auto.Engine")
-        loss = graph.outputs["loss"].value
-        if loss.numel != 1 or not loss.is_float:
-            raise ModelError(
-                f"the loss is {loss.dtype}{list(loss.shape)}, but must be one float; reduce it with mean() or sum()"
-            )
-        offered = {
-            variable.value: name
-            for name, variable in graph.variables.items()
-            if name in self.optimizer.hyperparams and not self.model.weights[name].frozen
-        }
-        reached = frozenset(offered[v] for v in differentiable(graph.ops, offered, loss) if v in offered)
-        if not reached:
-            raise ModelError(
-                "the loss depends on none of the optimizer's trainable parameters; give the optimizer this "
-                "model's parameters, and check stop_gradient and detach()"
-            )
-        return reached
+        weights = self.model.weights
+        return {name for name in self.optimizer.hyperparams if name in weights and not weights[name].frozen}
 
 
 def _rounded_sum(strategy: Strategy, micro_batches: int) -> str | None:

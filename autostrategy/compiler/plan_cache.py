@@ -11,6 +11,7 @@ from autostrategy.graph import Graph
 _PLANS_KEPT = 64
 _MOST_BRANCHES = 8  # plans for one request and one state, before the branch between them becomes an eager region
 _MOST_CHANGES = 4  # batches in a row that find a new state, before its readers do
+_MOST_MOVES = 3  # of the weights, for branches that train different ones
 
 
 def fits(graph: Graph, arrays: Sequence[np.ndarray] | None) -> bool:
@@ -25,7 +26,7 @@ class PlanCache:
         self._plans: OrderedDict[Plan, Hashable] = OrderedDict()  # the last used is last
         self._by_key: dict[Hashable, list[Plan]] = {}
         self._changes: dict[Plan, list[object]] = {}  # to Python's state, which is looked at once for a batch
-        self._changing = 0
+        self._changing = self._moves = 0
         self._has_changed = False
 
     def clear(self) -> None:
@@ -64,6 +65,14 @@ class PlanCache:
             self._has_changed = True
             if self._changing + 1 >= _MOST_CHANGES and not self._is_split:
                 plans[0].graph.assumes.give_up_state(self._changed(plans[0]))
+
+    def note_other_weights(self, graph: Graph) -> None:
+        """`graph` trains other weights than the plans so far, which makes the ranks place them all anew."""
+        others = [plan.graph.assumes for plan in self._plans if plan.graph.assumes and plan.graph.assumes.guards]
+        self._moves += bool(others)
+        if self._moves >= _MOST_MOVES and self._may_fall_back and graph.assumes:
+            self._moves = 0
+            graph.assumes.give_up_branches(others)
 
     def add(self, key: Hashable, plan: Plan) -> Plan:
         self._plans[plan] = key

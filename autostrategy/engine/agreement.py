@@ -11,8 +11,9 @@ from autostrategy.backend.state import snapshots
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.plan import Plan
 from autostrategy.errors import ModelError
+from autostrategy.graph.ir import STORE
 from autostrategy.graph.mesh import DATA, REPLICA, SHARD, WORLD
-from autostrategy.graph.primitives.python import may_miss, regions_of
+from autostrategy.graph.primitives.python import CONDITIONAL, may_miss, regions_of
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.trial import Trial
 
@@ -24,16 +25,15 @@ def _traits_of(plan: Plan) -> tuple[str, bool, bool]:
     """A digest of what all micro-batches and dp ranks must share, whether it has branches, and if it may miss."""
     if plan not in _traits:
         graph = plan.graph
+        collectives = (op for op in graph.ops if op.mesh_axis in (DATA, SHARD, REPLICA) and op.bucket)
+        summed = {name for name, output in graph.outputs.items() if output.combine in ("sum", "mean")}
         shared = (
-            [name for name, variable in sorted(graph.variables.items()) if variable.trainable],
+            [(name, CONDITIONAL in each.marks) for name, each in sorted(graph.variables.items()) if each.trainable],
+            sorted({op.into for op in graph.ops if op.into}),
+            [(op.kind, op.role, op.stage, str(op.bucket)) for op in collectives],
+            sorted({graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}),
             [
-                (op.kind, op.role, op.stage, op.bucket.number)
-                for op in graph.ops
-                if op.mesh_axis in (DATA, SHARD, REPLICA) and op.bucket
-            ],
-            [op.attrs["buffers"] for op in graph.ops if op.primitive and "buffers" in op.attrs],
-            [
-                (name, output.combine, output.value.shape if output.combine in ("sum", "mean") else ())
+                (name, output.value.shape if name in summed else output.combine)
                 for name, output in graph.outputs.items()
             ],
             graph.prelude and [output.value.shape for output in graph.prelude.outputs.values()],
@@ -89,6 +89,13 @@ class Agreement:
                 "parts of the batch make the model return different results or write different buffers, so they cannot "
                 "be put together; return the same names and shapes for every batch, or leave the batch undivided"
             )
+
+    def idle(self, trial: Trial) -> frozenset[str]:
+        """The weights that have yet to get their first gradient on any rank."""
+        variables = self._plans[0].graph.variables
+        waiting = {name for name, each in variables.items() if CONDITIONAL in each.marks} - self._compiler.stepped
+        ranks = self._exchange([sorted(waiting), sorted(waiting & trial.with_gradient)])
+        return frozenset.intersection(*(frozenset(waited) - set(reached) for waited, reached in ranks))
 
     def held(self, trial: Trial, batch: int, may_widen: bool) -> bool:
         """Whether the batch has fitted its plans everywhere. If not, all that it did is undone."""

@@ -27,7 +27,7 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Interpreter
 from autostrategy.runtime.mesh_groups import MeshGroups
-from autostrategy.runtime.optim.update import Update
+from autostrategy.runtime.optim.update import Update, stepped_weights
 from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.profiler.trace import Trace
 from autostrategy.runtime.state.sources import ModelSource, Source
@@ -225,6 +225,7 @@ class Session:
 
     def _attempt(self, batch: Batch, mode: str, outputs: bool) -> bool:
         """Run the batch under the plans that seem to fit it. If they do not, nothing has changed."""
+        self.compiler.follow_stepped(stepped_weights(self.source.counters))
         micro_batches, plans = self.prepare(mode, batch, outputs)
         is_placed = self.placed is not None and self.placed.layout is self.compiler.layout
         agreement = Agreement(self.compiler, self.axes, plans, is_placed)
@@ -247,6 +248,8 @@ class Session:
                 for bucket_state in state.buckets.values():
                     bucket_state.wait()
                 return False
+            if trial and update:
+                update.idle = agreement.idle(trial)
             if assumes := plans[0].graph.assumes:
                 assumes.apply_writes()
             self._open = _OpenBatch(interpreter, state, update, scope.pop_all())

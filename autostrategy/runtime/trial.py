@@ -23,8 +23,9 @@ class Trial:
         self.error: ModelError | None = None  # which may only follow from another rank's or stage's miss
         self.tapes: list[Tape] = []  # those that are suspended
         graphs = [plan.graph for plan in dict.fromkeys(plans)]
+        self.with_gradient: set[str] = set()  # the weights to which a region has given one
         written = {graph.names[op.args[0]] for graph in graphs for op in graph.ops if op.impl is STORE}
-        self._buffers = [(buffer := state.value(name), buffer.clone()) for name in written]
+        self._buffers = [(buffer, buffer.clone()) for buffer in map(state.value, written) if buffer is not None]
         stateful: list[Assumptions] = [g.assumes for g in graphs if any(r.is_stateful for r in regions_of(g))]
         self._python = [(each.state, each.state.contents()) for each in stateful]
         self._generators = snapshots.generators() if any(each.draws for each in stateful) else None

@@ -142,9 +142,7 @@ def test_modes_and_attributes_are_followed_and_a_new_sublayer_is_refused():
     step()
     model[0].factor = plain[0].factor = 3.0
     step()
-    traced = model[0].calls
-    step()
-    assert model[0].calls == traced
+    assert model[0].calls == plain[0].calls == 2
     model[1] = nn.ReLU()
     with pytest.raises(auto.ModelError, match="make a new engine"):
         step()

@@ -64,13 +64,3 @@ def test_a_hook_sees_neither_the_loss_scale_nor_an_overflow(scale, calls):
     auto.Engine(model, LOSS, sgd(model), strategy={"amp": amp}).step(*BATCH)
     assert len(seen) == 1 + calls
     np.testing.assert_allclose(seen[-1], seen[0], atol=2e-3)  # float16 rounding
-
-
-def test_a_hook_on_an_activation_is_refused():
-    def loss(logits, labels):
-        logits.register_hook(lambda grad: 0 * grad)
-        return LOSS(logits, labels)
-
-    model = MLP_TASK.build()
-    with pytest.raises(auto.ModelError, match=r"test_gradient_hooks.py:\d+.*register_hook"):
-        auto.Engine(model, loss, sgd(model)).step(*BATCH)

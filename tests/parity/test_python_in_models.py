@@ -8,7 +8,7 @@ from python_models import MODELS, assert_trains_as_eager, regions
 @pytest.mark.parametrize("name", MODELS)
 def test_it_trains_as_in_eager_paddle_with_the_fewest_regions(name):
     model = MODELS[name]
-    engine = assert_trains_as_eager(model, {"fused_passes": {"enable": True}}, 21 if name == "ChangedState" else 8)
+    engine = assert_trains_as_eager(model, {"fused_passes": {"enable": True}}, model.updates)
     assert len(regions(engine)) == model.regions
 
 

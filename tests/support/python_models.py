@@ -30,6 +30,7 @@ class Net(nn.Layer):
     """`middle` runs between two pairs of blocks. `regions` is how many eager regions the last plan must have."""
 
     regions = 0
+    updates = 8
     divisible = True  # each sample's result does not depend on the others
 
     def __init__(self):
@@ -72,7 +73,7 @@ class BranchOnWeights(Net):
 
 
 class FlippingBranch(Net):
-    regions, divisible = 1, False
+    regions, divisible, updates = 1, False, 14
 
     def setup(self):
         self.norm, self.left, self.right = nn.BatchNorm1D(WIDTH), Block(), Block()
@@ -387,7 +388,7 @@ SETTINGS = {"scale": 1.0}
 class ChangedState(Net):
     """The loop changes another thing that forward reads after each update."""
 
-    level = 1.0
+    level, updates = 1.0, 21
 
     def setup(self):
         self._private, self.numpy_scalar, self.array = 1.0, np.float64(1), np.ones(WIDTH, "float32")

@@ -73,7 +73,7 @@ def watching(on_call: Callable[[FrameType], Any]) -> Iterator[None]:
     """`on_call` is told of each call of the model's code. What it returns is told of that call's lines."""
     outer = sys.gettrace()  # a debugger's, or a coverage tool's
 
-    def trace(frame: FrameType, event: str, arg: Any) -> Any:
+    def trace(frame: FrameType, event: Any, arg: Any) -> Any:
         file = frame.f_code.co_filename
         own = on_call(frame) if is_users(file) or is_paddles_model(file) else None
         if outer is None:

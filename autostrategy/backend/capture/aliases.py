@@ -5,11 +5,12 @@ from typing import Any
 
 from paddle.base import core
 
+from autostrategy.backend.capture import op_builder
 from autostrategy.backend.capture.breaks import GraphBreak, Stack
 from autostrategy.backend.capture.lift import Lifter, value_of
 from autostrategy.backend.capture.marks import marks_of
 from autostrategy.graph import Const, Op, Primitive, Value
-from autostrategy.graph.ir import DETACH, Call
+from autostrategy.graph.ir import DETACH, Call, map_args
 
 _ALWAYS_VIEWS = frozenset("slice strided_slice transpose squeeze unsqueeze share_data_ share_data".split())
 _VIEWS = _ALWAYS_VIEWS | frozenset(
@@ -17,6 +18,10 @@ _VIEWS = _ALWAYS_VIEWS | frozenset(
 )
 _SHARED = "a write in place changes other tensors that share its memory"
 _RETYPED = "a tensor is used again after its shape or type was changed in place"
+
+
+def _straight_through(values: Any, path: Any) -> Any:
+    return values + (path - path.detach())
 
 
 class AliasingLifter(Lifter):
@@ -39,11 +44,26 @@ class AliasingLifter(Lifter):
             view, error = self._stale.pop(source.id)
             if view is None:
                 raise error
-            self._lift(view)
+            self._take_again(source, view)
         try:
             return super().__getitem__(source)
         except KeyError:
             raise GraphBreak("a tensor is read that was made outside this call of the model") from None
+
+    def _take_again(self, source: Any, view: Any) -> None:
+        """In eager Paddle a view shows what was written to its base, but its gradient goes the way that it did."""
+        old = self._known[source.id]
+        self._lift(view)
+        self.detach(source, view)
+        if old in self.carrying:
+            snippet, first = op_builder.call(_straight_through, (self._known[source.id], old), {}), len(self.ops)
+            bound = dict(zip(snippet.formals, (self._known[source.id], old)))
+            for op in snippet.ops:
+                bound.update({value: value.like() for value in op.results})
+                args, outs = map_args(op.args, bound.__getitem__), map_args(op.outs, bound.__getitem__)
+                self.ops.append(op.replace(args=args, outs=outs, **self._place(view)))
+            self._added(first, view)
+            self.bind(source, bound[snippet.results[0]])
 
     def knows(self, source: Any) -> bool:
         return source.id in self._known

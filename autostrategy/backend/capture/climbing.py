@@ -239,7 +239,7 @@ def _with_idle_inputs(recording: Recording, mode: str) -> list[Op]:
         if op.impl is EAGER_REGION and mode == "train":
             part, inputs = op.attrs["_part"], list(op.args[0])
             for index, about in enumerate(part.inputs):
-                if about.needs_gradient and inputs[index] not in on_path:
+                if about.needs_gradient and not about.is_weight and inputs[index] not in on_path:
                     part.idle.add(index)
                     found.append(
                         op.replace(
@@ -254,7 +254,8 @@ def _with_idle_inputs(recording: Recording, mode: str) -> list[Op]:
 
 def _ordered(ops: Sequence[Op]) -> list[Op]:
     """Chains the regions that share Python state, so that they stay in order and on one stage."""
-    found, order = [], None
+    found: list[Op] = []
+    order: Value | None = None
     for op in ops:
         if op.impl is EAGER_REGION and op.attrs["_part"].region.is_stateful:
             before, order = order, token("int32")

@@ -124,4 +124,7 @@ class Ladder:
             self.widen(stack.sites, Cause(stack.line, "parts of the batch take branches that use other weights"))
         if stacks or [site for site in everyones if self.close(site)]:
             return True
+        if not self.with_gradient.issuperset(everyones):
+            self.with_gradient.update(everyones)
+            return True
         return self.widen((), Cause("", "parts of the batch use other weights"))

@@ -24,7 +24,7 @@ _LARGEST_ARRAY = 1 << 22  # bytes
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range, slice)
 _TENSORS = (paddle.Tensor, paddle.pir.Value)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
-_ITERATORS = (count, cycle, type(iter([])), type(iter(())), type(iter(range(0))))
+_ITERATORS: tuple[type, ...] = (count, cycle, type(iter([])), type(iter(())), type(iter(range(0))))
 _TABLES = ("_parameters", "_buffers", "_sub_layers")
 HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
 
@@ -214,7 +214,8 @@ class PythonState:
             self._globals(vars(item), self._names & vars(item).keys())
         elif isinstance(item, type) and _is_followed(item) and item is not paddle.nn.Layer:
             self._class(item)
-        if not isinstance(item, (type, *_TENSORS)) and _is_followed(type(item)):
+        cls: Any = type(item)
+        if not isinstance(item, (type, *_TENSORS)) and _is_followed(cls):
             self._instance(item)
 
     def _function(self, function: FunctionType, name: str) -> None:
@@ -261,8 +262,9 @@ class PythonState:
         return list(changes_in(self.places, since or {}))
 
     def restore(self, contents: Contents | None = None) -> None:
-        for place in dict.fromkeys(change.place for change in self.changes(contents)):
-            place.fill((contents or {}).get(place, place.before))
+        for place in self.places:  # in turn, as putting one back may change a later one
+            if any(changes_in([place], contents or {})):
+                place.fill((contents or {}).get(place, place.before))
 
 
 def changes_in(places: Iterable[Place], since: Contents) -> Iterator[Change]:

@@ -180,7 +180,7 @@ class Recording:
         code, probe = frame.f_code, self.program.probe
         if (probe.region.activity if probe else self.compiled).add(frame):
             self._ladder.codes[site_of(code)] = code
-            names, namespace = names_in(code), frame.f_globals if is_users(code.co_filename) else None
+            names, namespace = names_in(code), frame.f_globals if is_users(code.co_filename) else {}
             self.state.expect(names - symbolic.BUILTINS.keys(), namespace)
             for name in (symbolic.BUILTINS.keys() & names) - namespace.keys() if namespace else ():
                 namespace[name] = symbolic.BUILTINS[name]

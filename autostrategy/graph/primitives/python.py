@@ -36,6 +36,10 @@ GUARD = Primitive("guard", Intrinsic.GUARD, effect=True)
 # `order` leads through all regions that share Python state.
 EAGER_REGION = Primitive("eager_region", Intrinsic.EAGER_REGION, _region_vjp, effect=True, flops=_flops)
 EAGER_REGION_GRAD = Primitive("eager_region_grad", Intrinsic.EAGER_REGION_GRAD, flops=lambda op: 2 * _flops(op))
+# unused(weight): the model no longer reads a weight that has had a gradient, so its gradient is zero.
+UNUSED = Primitive("unused", lambda ctx, op, weight: (), effect=True)
+# Marks a weight that gets a gradient only if an eager region gives it one.
+CONDITIONAL = "conditional"
 
 
 def regions_of(graph: Graph) -> dict[Any, list[Op]]:

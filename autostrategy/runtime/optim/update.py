@@ -20,6 +20,13 @@ from autostrategy.runtime.state.tiles import iter_tiles
 from autostrategy.runtime.state.training_state import State
 from autostrategy.utils.terminal import show_name
 
+_STEPPED = "stepped_weights"
+
+
+def stepped_weights(counters: Counters) -> frozenset[str]:
+    """Those that have had a gradient."""
+    return frozenset(counters.metadata.get(_STEPPED, ()))
+
 
 class Update:
     """One update's passage through the optimizer. Every rank takes the same decisions."""
@@ -38,6 +45,7 @@ class Update:
         self._trust: dict[str, float] = {}
         self.sparse = SparseRows(state, self._hyperparams)
         self.skipped = False
+        self.idle: frozenset[str] = frozenset()  # weights that have never had a gradient, and get none now
         self.grad_norm: float | None = None
         for bucket_state in self._buckets:
             bucket_state.begin_update()
@@ -126,6 +134,8 @@ class Update:
         """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
         moments = bucket_state.bucket.moments
         for name, parts in iter_tiles(bucket_state, (*moments, "param", "master") if weights_too else moments):
+            if name in self.idle:
+                continue
             param = arithmetic.wide(parts[bucket_state.exact])
             yield name, param, parts["grad"], {moment: parts[moment] for moment in moments}
             if weights_too and not self._state.shares_masters(bucket_state):
@@ -170,7 +180,7 @@ class Update:
         """Hand whole weights to the user's own optimizer."""
         if self.skipped:
             return
-        members = [(bucket_state, name) for bucket_state in self._buckets for name in bucket_state.members]
+        members = [(each, name) for each in self._buckets for name in each.members if name not in self.idle]
         self._optimizer.step(
             {
                 name: (
@@ -184,7 +194,10 @@ class Update:
 
     def finish(self) -> None:
         self._counters.updates += 1
-        for name in () if self.skipped else self._names:
+        names = [] if self.skipped else [name for name in self._names if name not in self.idle]
+        if not (stepped := stepped_weights(self._counters)).issuperset(names):
+            self._counters.metadata[_STEPPED] = sorted(stepped.union(names))
+        for name in names:
             hyper = self._hyperparams[name]
             if "moment2" in hyper.moments:
                 self._counters.powers[name] = arithmetic.advanced(self._powers(name), hyper)

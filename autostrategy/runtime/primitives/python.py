@@ -35,6 +35,9 @@ def _region(ctx: ExecutionContext, op: Op, inputs: Sequence[Tensor], tape: Tape 
 def _region_gradient(ctx: ExecutionContext, op: Op, tape: Tape, grads: Sequence[Tensor]) -> list[Tensor]:
     part, wanted = op.attrs["_part"], op.attrs["_wanted"]
     found = tape.backward(part, dict(zip(op.attrs["_given"], grads)), wanted)
+    if ctx.trial and ctx.micro_batch.real:
+        given = (index for index, grad in zip(wanted, found) if grad is not None)
+        ctx.trial.with_gradient.update(part.inputs[index].key for index in given)
     return [tape.zeros_like(part, index) if grad is None else grad for index, grad in zip(wanted, found)]
 
 

@@ -146,43 +146,6 @@ def test_freezing_and_thawing_between_updates():
     assert_same_weights(engine.state_dict(), {key: value.numpy() for key, value in plain.state_dict().items()})
 
 
-class Branching(nn.Linear):
-    def forward(self, x):
-        if x.sum() > 0:  # the branch
-            x = x * 2
-        return super(Branching, self).forward(x)  # noqa: UP008
-
-
-class Looping(nn.Linear):
-    def forward(self, x):
-        while x.abs().max() < 10:  # the loop
-            x = x * 2
-        return F.linear(x, self.weight, self.bias)
-
-
-class Forgetting(nn.Linear):
-    def forward(self, x):
-        hidden = F.linear(x, self.weight, self.bias)
-        hidden.add_(paddle.ones([5]))  # the lost write
-        return hidden
-
-
-@pytest.mark.parametrize(
-    ("layer", "comment", "advice"),
-    [
-        (Branching, "the branch", "paddle.where"),
-        (Looping, "the loop", "`while`"),
-        (Forgetting, "the lost write", "x = x"),
-    ],
-)
-def test_what_cannot_be_compiled_is_refused_with_its_line(layer, comment, advice):
-    with open(__file__) as file:
-        line = next(number for number, text in enumerate(file, 1) if text.endswith(f"# {comment}\n"))
-    model = layer(7, 5)
-    with pytest.raises(auto.ModelError, match=rf"test_lifting.py:{line}: .*{advice}"):
-        auto.Engine(model, nn.CrossEntropyLoss(), sgd(model)).step(*features(7)(np.random.default_rng(0), 4))
-
-
 @pytest.mark.parametrize(
     ("inputs", "labels", "message"),
     [

@@ -47,7 +47,7 @@ class Lender:
         self._loose: dict[tuple[Place, Any], tuple[Any, Any]] = {}
 
     def lend(self, weight: Weight, tensor: Tensor) -> None:
-        vars(tensor).update(vars(weight.param))  # such as the marks that a library puts on its parameters
+        tensor.__dict__.update(vars(weight.param))  # such as the marks that a library puts on its parameters
         self.lent[weight.name] = tensor
 
     def borrowed(self, item: Any) -> Any:

@@ -193,7 +193,7 @@ class Probe:
         tape, self._tape = self._tape, token("float32")
         program.emit(EAGER_REGION, [inputs, tape, None], [outs, self._tape, None], region.cause.line, _part=part)
         self.reaches.update(zip(outs, reached))
-        sources = [program.declared(*each, about.has_gradient) for about, *each in zip(part.results, outs, examples)]
+        sources = list(map(program.declared, outs, examples, (about.has_gradient for about in part.results)))
         for index, source in zip(part.written, sources[len(sources) - len(part.written) :]):
             program.write(self._loans[index][0], source)
         return part.gives.filled(sources)

@@ -195,8 +195,7 @@ class Tape:
 
 
 def _gradient(loan: Loan | None) -> Tensor | None:
-    grad = loan and loan.leaf._grad_ivar()
-    if grad is None or not grad._is_initialized():
+    if loan is None or (grad := loan.leaf._grad_ivar()) is None or not grad._is_initialized():
         return None
     if grad.is_selected_rows():  # of a sparse embedding
         rows = paddle.to_tensor(grad.rows(), "int64")
