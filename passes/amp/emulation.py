@@ -6,7 +6,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.backend.lower import retyping
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Const, Graph, Op, Value
+from autostrategy.graph import Const, Graph, Mesh, Op, Value
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import flatten
 from autostrategy.graph.ops import Trait, kinds_with
@@ -24,18 +24,23 @@ class Emulate(Pass):
 
     phase = "schedule"  # after every fusion, those of users too
     sections = ("amp",)
-    requires = ("low_precision",)
+
+    def enabled(self, mesh: Mesh) -> bool:
+        return True  # the model may have low-precision weights of its own
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         if context.device == "gpu" != modes.device():
             return graph
         lacking = {op for op in graph.ops if _lacks_kernel(op, context.device)}
-        if not lacking:
+        # What eager Paddle can run is left to round as it does there.
+        if not lacking or not (self.config.enable or any(map(_cannot_run, lacking))):
             return graph
         which = "most ops" if context.device == "cpu" else ", ".join(sorted({op.kind for op in lacking}))
+        types = self.config.dtype if self.config.enable else " or ".join(sorted(set().union(*map(_low_types, lacking))))
         context.note(
-            f"amp: the {context.device} has no {self.config.dtype} kernels for {which}, so that arithmetic is emulated "
-            "in float32 and is no faster; rounding, overflow and the savings in memory and traffic are real"
+            f"{'amp: ' * self.config.enable}the {context.device} has no {types} kernels for {which}, so that "
+            "arithmetic is emulated in float32 and is no faster; rounding, overflow and the savings in memory and "
+            "traffic are real"
         )
         rewriter = context.rewriter(graph)
         for op in rewriter:
@@ -46,6 +51,14 @@ class Emulate(Pass):
         return rewriter.finish()
 
 
+def _low_types(op: Op) -> set[str]:
+    return {port.dtype for port in flatten((*op.args, *op.outs)) if port is not None}.intersection(LOW_PRECISION)
+
+
+def _cannot_run(op: Op) -> bool:
+    return not all(tensors.has_kernel(op.kind, dtype) for dtype in _low_types(op))
+
+
 def _lacks_kernel(op: Op, device: str) -> bool:
     ports = {port.dtype for port in flatten((*op.args, *op.outs)) if port is not None}
     types = ports.intersection(LOW_PRECISION)
@@ -54,7 +67,7 @@ def _lacks_kernel(op: Op, device: str) -> bool:
         return False
     if device == "cpu" and (op.kind.removesuffix("_") not in _COPYING or WIDE in ports):
         return True
-    return not all(tensors.has_kernel(op.kind, dtype) for dtype in types)
+    return _cannot_run(op)
 
 
 def _widen(rewriter: Rewriter, op: Op) -> None:

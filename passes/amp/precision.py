@@ -22,7 +22,7 @@ _DYNAMICS = ("incr_every_n_steps", "decr_every_n_nan_or_inf", "incr_ratio", "dec
 class MixedPrecision(Pass):
     phase = "numerics"
     sections = ("amp",)
-    after = ("compression",)
+    after = ("compression", "master_weights")
     provides = ("low_precision",)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
@@ -39,8 +39,9 @@ class MixedPrecision(Pass):
         variables = {name: replace(v, value=stored.get(v.value, v.value)) for name, v in graph.variables.items()}
         if config.use_master_grad and config.level == "o1":
             context.no_effect("amp.use_master_grad", "under o1 gradients are float32")
+        masters = config.level == "o2" or (config.level == "o1" and graph.storage.masters)
         return rewriter.finish(variables=variables).with_storage(
-            masters=config.level == "o2", master_grads=config.use_master_grad, scaling=_scaling(config, context)
+            masters=masters, master_grads=config.use_master_grad, scaling=_scaling(config, context)
         )
 
     def _unguarded(self, graph: Graph, context: Context) -> set[Op]:

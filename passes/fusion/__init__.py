@@ -12,6 +12,7 @@ from . import (
     norms,
     optimizer,
     reduce_scatter,
+    unfusing,
 )
 
 __all__ = [
@@ -26,4 +27,5 @@ __all__ = [
     "norms",
     "optimizer",
     "reduce_scatter",
+    "unfusing",
 ]

@@ -14,7 +14,8 @@ from paddle.base import core
 from autostrategy.backend import modes
 from autostrategy.backend.capture.lift import Lifter
 from autostrategy.backend.lower import gpu_fusions, retyping
-from autostrategy.backend.lower.templates import constant, declare, emit
+from autostrategy.backend.lower.declared_kernels import declare_kernels
+from autostrategy.backend.lower.templates import constant, declare, emit_as_is
 from autostrategy.errors import ModelError
 from autostrategy.graph import Const, Meta, Op, Value
 from autostrategy.graph.analysis import live_ops
@@ -77,13 +78,14 @@ def _call(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[
     except TypeError:
         if not retyping.is_low(types):
             raise
-    # This device has no such low-precision kernel. The amp passes widen the ops later.
+    # Some of Paddle's Python functions refuse low precision. The amp passes widen the ops later.
     wide = _built(function, retyping.with_type(types, LOW_PRECISION, "float32"), keywords)
     formals = tuple(_values(_fresh(types)))
     return OpSequence(formals, *retyping.narrowed(wide.ops, dict(zip(wide.formals, formals)), wide.results))
 
 
 def _built(function: Callable[..., Any], types: tuple[Any, ...], keywords: tuple[str, ...]) -> OpSequence:
+    declare_kernels()
     args = _fresh(types)
     formals, lifter, program = _values(args), Lifter(), paddle.static.Program()
     with modes.building(program), modes.quiet():
@@ -136,6 +138,7 @@ def _gradient(
 def _built_gradient(
     kind: str, impl: Any, args: Any, outs: Any, has_grad: tuple[bool, ...], wanted: tuple[bool, ...]
 ) -> OpSequence | None:
+    declare_kernels()
     op = Op(kind, _fresh(args), _fresh(outs), impl.attrs, impl)
     grads = {result: result.like() for result, has in zip(op.results, has_grad) if has}
     formals = [*op.inputs, *op.results, *grads.values()]
@@ -146,7 +149,7 @@ def _built_gradient(
         want = dict(zip(op.inputs, wanted))
         for value in op.inputs:
             sources[value].stop_gradient = not want[value]
-        clone, results = emit(op, lambda v: declare("shape", v) if isinstance(v, Meta) else sources[v])
+        clone, results = emit_as_is(op, lambda v: declare("shape", v) if isinstance(v, Meta) else sources[v])
         if not core.has_vjp(clone):
             return OpSequence(tuple(formals), (), (None,) * len(op.inputs)) if core.is_forward_only(clone) else None
         sources.update(zip(op.results, results))

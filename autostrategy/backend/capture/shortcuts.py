@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle.nn.layer import layers
 
+from autostrategy.backend.capture.gpu_ops import tracing_gpu_ops
 from autostrategy.backend.stacks import short_stacks
 
 _create_parameter = paddle.pir.core.create_parameter
@@ -23,8 +24,9 @@ def create_parameter(*args: Any, **options: Any) -> Any:
 
 @contextmanager
 def quick_tracing() -> Iterator[None]:
-    """Within, tracing takes time in proportion to the model's depth, and gives the same ops."""
-    with _replaced([(paddle.pir.core, "create_parameter", create_parameter)]), without_layer_labels(), short_stacks():
+    """Within, tracing takes time in proportion to the model's depth, and gives the ops that a GPU build would."""
+    parameters = _replaced([(paddle.pir.core, "create_parameter", create_parameter)])
+    with parameters, without_layer_labels(), short_stacks(), tracing_gpu_ops():
         yield
 
 

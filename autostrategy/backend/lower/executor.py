@@ -10,7 +10,7 @@ from paddle.base import core
 from paddle.base.libpaddle import pir
 
 from autostrategy.backend import forks, modes, tensors
-from autostrategy.backend.lower.templates import declare, emit
+from autostrategy.backend.lower.templates import declare, emit, emit_as_is
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Meta, Op, Value
 from autostrategy.graph.ir import flatten, map_args
@@ -22,8 +22,11 @@ def _metas(ops: Sequence[Op]) -> list[Meta]:
     return list(dict.fromkeys(arg for op in ops for arg in flatten(op.args) if isinstance(arg, Meta)))
 
 
-def lower(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> Any:
-    """A program that reads "in0", "in1", ... from its scope and leaves "out0", "out1", ... there."""
+def lower(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value], to_run: bool = False) -> Any:
+    """A program that reads "in0", "in1", ... from its scope and leaves "out0", "out1", ... there.
+
+    One that is only printed keeps the fused ops of another device.
+    """
     program = paddle.static.Program()
     with modes.building(program):
         sources: dict[Value | Meta, Any] = {v: declare(f"in{index}", v) for index, v in enumerate(inputs)}
@@ -31,7 +34,7 @@ def lower(ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) 
         for source in sources.values():
             source.persistable = True
         for op in ops:
-            sources.update(zip(op.results, emit(op, sources.__getitem__)[1]))
+            sources.update(zip(op.results, (emit if to_run else emit_as_is)(op, sources.__getitem__)[1]))
         for index, value in enumerate(outputs):
             _keep(sources[value])
             pir.append_shadow_output(program, sources[value], f"out{index}", program.global_block().num_ops())
@@ -60,7 +63,7 @@ def _tensors_of(scope: Any) -> list[Any]:
 
 class Executable:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
-        self._program = lower(ops, inputs, outputs)
+        self._program = lower(ops, inputs, outputs, to_run=True)
         self._scope = modes.scope_for(self)
         self._inputs = [self._scope.var(f"in{index}").get_tensor() for index in range(len(inputs))]
         self._outputs: list[Any] = []

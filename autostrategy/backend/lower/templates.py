@@ -7,14 +7,18 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import zip_longest
 from typing import Any
 
 import paddle
 from paddle.base.libpaddle import pir
 
 from autostrategy.backend import modes
-from autostrategy.backend.tensors import DTYPES, dtype_name
+from autostrategy.backend.lower.formulas import formula_for
+from autostrategy.backend.lower.retyping import with_type
+from autostrategy.backend.tensors import DTYPES, dtype_name, has_kernel
 from autostrategy.graph import Const, Meta, Op, Value
+from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import flatten
 
 MARKS = "autostrategy_marks"
@@ -101,6 +105,34 @@ def constant(const: Const) -> Any:
 
 
 def emit(op: Op, resolve: Callable[[Value | Meta], Any]) -> tuple[Any, list[Any]]:
+    """As `emit_as_is`, but an op that this device cannot run becomes its formula, or runs in float32."""
+    formula = formula_for(op)
+    if formula is None:
+        return (_emit_widened if _needs_widening(op) else emit_as_is)(op, resolve)
+    found = formula(*(constant(arg) if isinstance(arg, Const) else arg and resolve(arg) for arg in op.args), **op.attrs)
+    pairs = zip_longest(op.results, found)
+    return None, [paddle.zeros([abs(n) for n in v.shape], v.dtype) if result is None else result for v, result in pairs]
+
+
+def _needs_widening(op: Op) -> bool:
+    """In a plan, a pass has seen to these. They are left in what runs straight from a trace, as an export does."""
+    types = {arg.dtype for arg in flatten(op.args) if isinstance(arg, Value | Const) and arg.dtype in LOW_PRECISION}
+    return not all(has_kernel(op.kind, dtype) for dtype in types) and has_kernel(op.kind, "float32")
+
+
+def _emit_widened(op: Op, resolve: Callable[[Value | Meta], Any]) -> tuple[Any, list[Any]]:
+    args, outs = (with_type(ports, LOW_PRECISION, "float32") for ports in (op.args, op.outs))
+    given = dict(zip(flatten(args), flatten(op.args)))
+
+    def widened(arg: Value | Meta) -> Any:
+        source = resolve(given.get(arg, arg))
+        return source if source.dtype == DTYPES[arg.dtype] else source.cast(arg.dtype)
+
+    clone, results = emit_as_is(op.replace(args=args, outs=outs), widened)
+    return clone, [r.cast(v.dtype) if v.dtype in LOW_PRECISION else r for v, r in zip(op.results, results)]
+
+
+def emit_as_is(op: Op, resolve: Callable[[Value | Meta], Any]) -> tuple[Any, list[Any]]:
     """Append `op` to the program being built. Returns the PIR op, and a PIR value for each of `op.results`."""
 
     def operand(arg: Any) -> Any:

@@ -31,9 +31,19 @@ def linear(op: Op) -> float:
 
 
 def attention(op: Op) -> float:
-    """Its gradient computes the scores again."""
-    q, k = op.args[:2]
-    return (10.0 if _is_gradient(op) else 4.0) * abs(math.prod(q.shape) * k.shape[1])
+    """Its gradient computes the scores again. The kernels skip what a causal mask hides.
+
+    What they skip for masks and lengths that come with the batch is not known, and counts.
+    """
+    is_packed = "qkvpacked" in op.kind
+    q, k, v = [op.args[0].shape] * 3 if is_packed else (arg.shape for arg in op.args[:3])
+    rows = abs(math.prod(q[:-1])) * ((q[-3] - 2) / q[-3] if is_packed else 1)
+    if len(q) - is_packed == 4:
+        queries, keys = abs(q[1]), abs(k[1])
+    else:  # the sequences lie end to end, and the last operands give the length of the longest
+        queries, keys = (min(getattr(arg, "value", math.inf), abs(x[0])) for arg, x in zip(op.args[-2:], (q, k)))
+    seen = keys - (min(queries, keys) - 1) / 2 if op.attrs.get("causal") else keys
+    return 2.0 * rows * seen * (3 * q[-1] + 2 * v[-1] if _is_gradient(op) else q[-1] + v[-1])
 
 
 def rnn(op: Op) -> float:

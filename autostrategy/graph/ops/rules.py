@@ -149,6 +149,50 @@ def layer_norm(op: Op) -> list[Factor]:
     return labelled(op, [leading], [leading] * len(op.results)) + whole(op, _without(op.result, leading))
 
 
+def rms_norm(op: Op) -> list[Factor]:
+    leading = range(len(op.result.shape) - len(op.attrs["normalized_shape"]))
+    return labelled(op, [leading], [leading] * len(op.results)) + whole(op, _without(op.result, leading))
+
+
+def rotary(op: Op) -> list[Factor]:
+    """All heads turn alike. A table is shared by the samples, or has a row for each, as the positions have."""
+    x, sin, time = op.args[0], op.args[3], 0 if op.attrs["time_major"] else 1
+    if any(op.args[1:3]):
+        return []
+    labels, table = [*("sb" if time == 0 else "bs"), "h", None], "b" if sin and len(sin.shape) == 4 else ""
+    found = labelled(op, [labels, "", "", table, table, "b"], [[None if c == "s" else c for c in labels]])
+    return found + whole(op, [time, len(x.shape) - 1])
+
+
+def attention(mask: int) -> Rule:
+    """Over [batch, seq, heads, dim], or [tokens, heads, dim]. `mask` is an operand over [batch, heads, ...].
+
+    A head of the keys goes with a run of the queries' heads, and one that all of them share is not divided.
+    """
+
+    def rule(op: Op) -> list[Factor]:
+        tensors, first, rank = ports(op), len(operands(op)), len(op.result.shape)
+        is_packed, heads = "qkvpacked" in op.kind, op.result.shape[-2]
+        parts = [0, first] if is_packed else [0, 1, 2, first]
+        # The scores, if it returns them, and the logs of their sums, have their heads before their positions.
+        by_head = [port for port in range(first + 1, len(tensors)) if len(tensors[port].shape) > 1]
+        batch = dict.fromkeys(parts + by_head, 0)
+        head = {port: len(tensors[port].shape) - 2 for port in parts} | dict.fromkeys(by_head, rank - 3)
+        if tensors[mask] is not None:
+            batch[mask], head[mask] = len(tensors[mask].shape) - 4, len(tensors[mask].shape) - 3
+
+        def spanning(axes: dict[int, int], period: int) -> list[Factor]:
+            lengths = {port: tensors[port].shape[axis] for port, axis in axes.items() if axis >= 0}
+            dims = {port: Dim(axes[port], n, period // n) for port, n in lengths.items() if n not in (0, 1)}
+            return [factor(op, dims, period)] if dims else []
+
+        found = spanning(batch, op.result.shape[0]) if rank == 4 else []
+        found += [] if is_packed and op.args[0].shape[-3] > 3 else spanning(head, heads)
+        return found + whole(op, [rank - 3] if rank == 3 or op.attrs["causal"] else [])
+
+    return rule
+
+
 def transpose(op: Op) -> list[Factor]:
     return labelled(op, [range(len(op.result.shape))], [axes_of(op, "perm")])
 

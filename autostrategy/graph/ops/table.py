@@ -27,6 +27,11 @@ _CONVOLVES = T.CONVOLUTION | T.LOW_PRECISION
 _FULL = T.FULL_PRECISION
 _CONV, _TRANSPOSED = rules.convolution("nk"), rules.convolution("kn")
 
+
+def _attention(mask: int, low_ports: tuple[int, int]) -> Row:
+    return Row(rules.attention(mask), traits=T.LOW_PRECISION | T.RANDOM, flops=flops.attention, low_ports=low_ports)
+
+
 _ROWS = {
     # Elementwise
     "abs celu elu floor gelu hardswish leaky_relu mish relu relu6 round selu sign silu sin sqrt swish": Row(
@@ -65,8 +70,15 @@ _ROWS = {
     "addmm baddbmm gemm_epilogue mv": Row(traits=T.LOW_PRECISION),
     "dot": Row(traits=T.SUMS),
     "fused_gemm_epilogue linear_v2": Row(traits=T.LOW_PRECISION, flops=flops.linear),
-    "flash_attn": Row(traits=T.LOW_PRECISION | T.RANDOM, flops=flops.attention, low_ports=(5, 2)),
     "rnn": Row(traits=T.RANDOM, flops=flops.rnn, scratch=(1, 3)),
+    # Attention
+    "flash_attn": _attention(mask=4, low_ports=(5, 2)),
+    "flash_attn_qkvpacked": _attention(mask=2, low_ports=(3, 2)),
+    "flash_attn_unpadded": _attention(mask=6, low_ports=(7, 2)),
+    "flash_attn_varlen_qkvpacked": _attention(mask=4, low_ports=(5, 2)),
+    "flashmask_attention": _attention(mask=3, low_ports=(3, 2)),
+    "memory_efficient_attention": _attention(mask=3, low_ports=(4, 1)),
+    "fused_rotary_position_embedding": Row(rules.rotary),
     # Convolutions, pooling and resizing
     "conv2d": Row(_CONV, zeros.either, _CONVOLVES | T.SPLITS_GRADIENTS, flops.convolution),
     "conv3d depthwise_conv2d": Row(
@@ -83,6 +95,7 @@ _ROWS = {
     "bicubic_interp bilinear_interp linear_interp nearest_interp trilinear_interp": Row(traits=_FULL),
     # Norms
     "layer_norm": Row(rules.layer_norm, traits=T.FULL_IN_O1, low_ports=(1, 1), scale=1),
+    "rms_norm": Row(rules.rms_norm, traits=T.FULL_IN_O1, low_ports=(2, 1)),
     "batch_norm": Row(rules.per_channel, zeros.batch_norm, T.PAIRS_GRADIENTS | T.REPLICATED, low_ports=(1, 1), scale=3),
     "instance_norm": Row(traits=T.FULL_IN_O1 | T.PAIRS_GRADIENTS, low_ports=(1, 1), scale=1),
     "group_norm": Row(traits=T.FULL_IN_O1, low_ports=(3, 1), scale=1),
@@ -142,7 +155,7 @@ _ROWS = {
     ),
     "bernoulli binomial dirichlet exponential multinomial poisson standard_gamma": Row(traits=T.RANDOM),
     "class_center_sample fractional_max_pool2d fractional_max_pool3d": Row(traits=T.RANDOM),
-    "gumbel_softmax memory_efficient_attention rrelu": Row(traits=T.RANDOM),
+    "gumbel_softmax rrelu": Row(traits=T.RANDOM),
     # Ours, which capture puts among Paddle's
     "detach": Row(elementwise, zeros.first, T.PRIMITIVE | _VIEW),
     "load": Row(elementwise, zeros.first, T.PRIMITIVE | T.REPLICATED),

@@ -1,11 +1,13 @@
 """Tensor and sequence parallelism on real ranks."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
 import paddle
 import pytest
 from cases import case, run_cases
+from gpu_models import PLAIN_TASK, assert_trains_as_plain_ops_do
 from paddle import nn
 from parity import (
     ATOL,
@@ -200,6 +202,12 @@ def a_static_script_matches_one_device():
     from static_scripts import assert_static_matches
 
     assert_static_matches(SP, declared=-1, sizes=(8, 5))
+
+
+@case(2, flashmask=("flashmask_attention", SP), unpadded=("flash_attn_unpadded", MP))
+def gpu_ops_are_split_by_head(attention, strategy):
+    text = assert_trains_as_plain_ops_do(attention, strategy).dry_run(*PLAIN_TASK.batches([4])[0])
+    assert re.search(r"= softmax\(.*2@mp", text)
 
 
 if __name__ == "__main__":

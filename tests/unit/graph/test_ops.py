@@ -9,10 +9,12 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from gpu_models import PAIRS
 from split_rules import EXAMPLES, Example, ids
 
 from autostrategy.backend import tensors
 from autostrategy.backend.capture import op_builder
+from autostrategy.backend.capture.gpu_ops import tracing_gpu_ops
 from autostrategy.backend.lower.executor import executable
 from autostrategy.backend.lower.op_names import op_names
 from autostrategy.graph import Value
@@ -55,6 +57,11 @@ ALL = EXAMPLES | {
     "regrouped": on(lambda x: x.reshape([4, 6]), (6, 4)),
     "exact_squeeze": Example(lambda x: x.unsqueeze(1).squeeze(1)),
 }
+_OF_GPUS = (
+    "rms_norm rotary_halves rotary_time_major flash_shared_keys sdpa packed_kernel unpadded padded_packed two_runs"
+)
+GPU = {f"gpu_{name}": PAIRS[name] for name in _OF_GPUS.split()}
+ALL |= {name: on(pair.fused, *pair.shapes) for name, pair in GPU.items()}
 
 
 def run(op, arrays, shapes=None):
@@ -75,11 +82,13 @@ def traced(name):
     """The example's ops, each with an array for every port."""
     example, rng = ALL[name], np.random.default_rng(0)
     arrays = [rng.normal(size=shape).astype("float32") for shape in example.shapes]
-    sequence = op_builder.call(example.function, [Value(shape, "float32") for shape in example.shapes], {})
+    with tracing_gpu_ops():
+        sequence = op_builder.call(example.function, [Value(shape, "float32") for shape in example.shapes], {})
+    reference = (name in GPU and GPU[name].plain) or example.function
     known = dict(zip(sequence.formals, arrays))
     for op in sequence.ops:
         known.update(zip(op.results, run(op, [known.get(arg) for arg in operands(op)])))
-    for value, eager in zip(sequence.results, paddle.utils.flatten(example.function(*map(paddle.to_tensor, arrays)))):
+    for value, eager in zip(sequence.results, paddle.utils.flatten(reference(*map(paddle.to_tensor, arrays)))):
         assert_close(known[value], eager.numpy())
     return [(op, [known.get(port) for port in ports(op)]) for op in sequence.ops]
 

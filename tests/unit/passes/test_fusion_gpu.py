@@ -67,10 +67,10 @@ def test_a_program_holds_paddles_fused_ops_and_none_of_ours():
 def test_operands_and_attributes_are_those_that_paddle_declares(monkeypatch):
     append, seen = gpu_fusions._append, {}
 
-    def checked(name, operands, results, **attrs):
-        made = append(name, operands, results, **attrs)
+    def checked(name, operands, **attrs):
+        made = append(name, operands, **attrs)
         op = made[0].get_defining_op()
-        assert (op.get_attr_names(), len(op.get_output_names())) == (list(attrs), len(results))
+        assert op.get_attr_names() == list(attrs)
         given = zip(op.get_input_names(), operands, strict=True)
         seen[name] = " ".join(key for key, operand in given if operand is not None)
         return made
@@ -79,13 +79,11 @@ def test_operands_and_attributes_are_those_that_paddle_declares(monkeypatch):
     llama, masked = printed(LLAMA_TASK, MIXED), printed(attending(triangle(1)), MIXED)
     assert seen == {
         "rms_norm": "x scale",
-        "rms_norm_grad": "x scale invvar y_grad",
         "fused_rotary_position_embedding": "q sin cos",
-        "fused_rotary_position_embedding_grad": "sin cos out_q_grad",
         "flash_attn": "q k v",
         "flash_attn_grad": "q k v out softmax_lse seed_offset out_grad",
     }
-    assert paddles_ops(llama + masked) >= {*seen, "swiglu", "swiglu_grad"}
+    assert paddles_ops(llama + masked) >= {*seen, "swiglu", "swiglu_grad", "rms_norm_grad"}
     assert "fused_linear_param_grad_add(" in llama and "causal:true" in masked and "softmax" not in paddles_ops(masked)
 
 
@@ -94,13 +92,14 @@ def test_another_mask_is_not_taken_for_a_causal_one(mask):
     assert "flash_attn" not in printed(attending(mask), MIXED)
 
 
-def test_the_products_of_flash_attention_are_counted():
+@pytest.mark.parametrize(("causal", "pairs"), [(False, 25), (True, 15)])
+def test_the_products_of_flash_attention_are_counted(causal, pairs):
     rewriter = Context().rewriter(Graph((), {}, {}, {}))
-    rewriter.call(gpu_fusions.attention, *[Value((2, 3, 5, 8), "float16") for _ in "qkv"], 1.0, True, False)
-    assert sum(map(flops, rewriter.ops)) == 2 * (2 * 2 * 3 * 5 * 5 * 8)
+    rewriter.call(gpu_fusions.attention, *[Value((2, 3, 5, 8), "float16") for _ in "qkv"], 1.0, causal, False)
+    assert sum(map(flops, rewriter.ops)) == 2 * (2 * 2 * 3 * pairs * 8)
 
 
-def documented(name, operands, results, **attrs):
+def documented(name, operands, **attrs):
     if name == "rms_norm":
         x, scale = operands
         return [x * paddle.rsqrt((x * x).mean(-1, keepdim=True) + attrs["epsilon"]) * scale]
@@ -137,6 +136,7 @@ def test_the_rewrites_keep_the_result(task, made, monkeypatch):
     monkeypatch.setattr(
         gpu_fusions, "_append", lambda *args, **attrs: called.add(args[0]) or documented(*args, **attrs)
     )
+    monkeypatch.setattr(gpu_fusions, "with_kernels_types", lambda results: results)
     monkeypatch.setattr(paddle._C_ops, "fused_linear_param_grad_add", added_to)
     names = ["fold_constants", "fuse_norm", "fuse_rotary", "fuse_attention", "fuse_accumulation"]
     strategy = merged(2, fused_passes={"enable": True, "fused_passes_list": names})

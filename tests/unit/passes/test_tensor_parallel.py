@@ -18,6 +18,7 @@ from split_rules import RULES_TASK
 
 from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.capture.tracer import LayerModel
+from autostrategy.backend.lower import formulas
 from autostrategy.graph import Shard
 from autostrategy.graph.ops import TABLE, Trait
 
@@ -131,7 +132,8 @@ def test_settings_without_effect_are_reported():
 def test_every_rule_has_an_example():
     graph = LayerModel(RULES_TASK.build(), None).trace("predict", [Spec((1, 1), "float32")])
     ruled = {kind for kind, row in TABLE.items() if row.factors and Trait.REPLICATED not in row.traits}
-    assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == set()
+    # A CPU writes these out before it splits them, so test_ops.py and test_gpu_models.py check their rules.
+    assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == formulas.KINDS
 
 
 @pytest.mark.parametrize("strategy", [MP, MP | OPTIMIZED, SP], ids=["plain", "optimized", "sp"])
