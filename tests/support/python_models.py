@@ -12,6 +12,7 @@ from paddle import nn
 from parity import ATOL, RTOL, adamw, assert_same_weights, features, weights_of
 
 from autostrategy import auto
+from autostrategy.backend.capture.breaks import ROOT, site_of
 from autostrategy.graph.primitives.python import regions_of
 
 WIDTH = 8
@@ -468,6 +469,7 @@ def assert_trains_as_eager(make, strategy, updates=6, samples=8):
         model.between(update)
     np.testing.assert_allclose(found, expected, rtol=RTOL, atol=ATOL)
     assert_same_weights(engine.state_dict(), weights_of(plain))
+    assert not any(region.site == ROOT or region.site == site_of(Net.forward.__code__) for region in regions(engine))
     assert (random.random(), np.random.uniform()) == draws
     return engine
 

@@ -3,13 +3,12 @@
 Each lesson gives up a little of the graph, and the last rung, where the whole model is one region, always holds.
 """
 
-import gc
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from autostrategy.backend.capture.breaks import ROOT, Stack
+from autostrategy.backend.capture.breaks import ROOT, Stack, site_of
 
 _MISSES = 3  # of one guard, within so many batches of each other, make it a region
 _PATIENCE = 50
@@ -50,17 +49,18 @@ class Ladder:
         self.assumed: dict[str, Any] = {}  # the values of guards that depend on more than the batch
         self.codes: dict[str, CodeType] = {}
         self.version = 0  # graphs of an earlier one are outdated
-        self._functions: dict[str, list[FunctionType]] = {}
+        self._functions: dict[str, dict[int, FunctionType]] = {}
         self._misses: Counter[str] = Counter()
         self._last_miss: dict[str, int] = {}
 
     def functions(self) -> list[tuple[str, FunctionType]]:
         """Those whose calls are regions."""
-        for site in (self.regions.keys() & self.codes.keys()) - self._functions.keys():
-            code = self.codes[site]
-            holders = gc.get_referrers(code)
-            self._functions[site] = [each for each in holders if type(each) is FunctionType and each.__code__ is code]
-        return [(site, function) for site, functions in self._functions.items() for function in functions]
+        return [(site, each) for site in self.regions for each in self._functions.get(site, {}).values()]
+
+    def meet(self, functions: Iterable[FunctionType]) -> None:
+        """A frame knows only its code, so a call can become a region only if its function is among these."""
+        for function in functions:
+            self._functions.setdefault(site_of(function.__code__), {})[id(function)] = function
 
     def widen(self, sites: Iterable[str], cause: Cause) -> bool:
         """Make a region of the first call that is none yet. Returns False if the last rung has been reached."""

@@ -128,6 +128,7 @@ class PythonState:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.places: list[Place] = []
         self.holding_tensors: dict[str, list[tuple[Place, Any]]] = defaultdict(list)  # outside the layers' tables
+        self.functions: list[FunctionType] = []
         self._names: set[str] = set(HOOKS)
         self._seen: dict[int, Any] = {}
         self._keys: set[tuple[int, str]] = set()
@@ -151,6 +152,10 @@ class PythonState:
         if namespace is not None:
             self._globals(namespace, names)
         self._follow(None, "")
+
+    def expect_methods(self, owner: Any) -> None:
+        """`owner` may be new, but its class is not."""
+        self._follow(type(owner), "")
 
     def _follow(self, item: Any, name: str) -> None:
         self._later(item, name)
@@ -207,6 +212,8 @@ class PythonState:
             bound = (item.__self__, item.__func__) if isinstance(item, MethodType) else (item.func, *item.args)
             for each in (*bound, getattr(item, "keywords", None)):
                 self._later(each, name)
+        elif isinstance(item, staticmethod | classmethod | property):
+            self._later(item.fget if isinstance(item, property) else item.__func__, name)
         elif isinstance(item, FunctionType):
             self._function(item, name)
         elif isinstance(item, ModuleType) and is_users(getattr(item, "__file__", None) or "<frozen"):
@@ -220,6 +227,7 @@ class PythonState:
 
     def _function(self, function: FunctionType, name: str) -> None:
         self._later(getattr(function, "__wrapped__", None), name)
+        self.functions.append(function)
         code = function.__code__
         if not is_users(code.co_filename):
             return

@@ -84,6 +84,7 @@ class Recording:
             yield
 
     def _forget(self) -> None:
+        self._ladder.meet(self.state.functions)
         _global_parameter_recorder.pop(self.program.pir)
         for namespace, name in self._shadowed:
             if namespace.get(name) is symbolic.BUILTINS[name]:
@@ -181,7 +182,8 @@ class Recording:
         if (probe.region.activity if probe else self.compiled).add(frame):
             self._ladder.codes[site_of(code)] = code
             names, namespace = names_in(code), frame.f_globals if is_users(code.co_filename) else {}
-            self.state.expect(names - symbolic.BUILTINS.keys(), namespace)
+            self.state.expect({code.co_name, *names} - symbolic.BUILTINS.keys(), namespace)
+            self.state.expect_methods(frame.f_locals.get("self"))
             for name in (symbolic.BUILTINS.keys() & names) - namespace.keys() if namespace else ():
                 namespace[name] = symbolic.BUILTINS[name]
                 self._shadowed.append((namespace, name))
