@@ -32,7 +32,7 @@ def is_users(file: str) -> bool:
 
 @cache
 def is_paddles_model(file: str) -> bool:
-    return file.startswith(_PADDLES_LAYERS) and not file.endswith(("/layers.py", "/initializer.py"))
+    return file.startswith(_PADDLES_LAYERS) and not file.endswith("/layers.py") and "/initializer/" not in file
 
 
 def site_of(code: CodeType) -> str:
@@ -43,7 +43,7 @@ def site_of(code: CodeType) -> str:
 def can_be_region(code: CodeType) -> bool:
     if code.co_flags & _SUSPENDS or (code.co_name.startswith("<") and code.co_name != "<lambda>"):
         return False
-    return is_users(code.co_filename) or (code.co_name == "forward" and code.co_filename.startswith(_PADDLE))
+    return is_users(code.co_filename) or (code.co_name == "forward" and is_paddles_model(code.co_filename))
 
 
 class Stack(NamedTuple):

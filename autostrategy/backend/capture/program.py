@@ -35,6 +35,7 @@ from autostrategy.graph.primitives.python import GUARD
 from autostrategy.graph.seeds import is_random
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
+_LEFT = "an eager region reads a tensor that compiled code has left in an attribute"
 _MOST_TURNS = 16  # of a loop that asks for a tensor's value in each
 
 
@@ -138,6 +139,8 @@ class Program:
     def converted(self, item: Any) -> Any:
         if not isinstance(item, paddle.Tensor):
             return item
+        if not self.is_symbolic:
+            raise GraphBreak(_LEFT)
         if id(item) not in self._converted:
             source = self._converted[id(item)] = self._get_parameter(self.pir, item)
             self.lifter.bind_weight(source)
@@ -209,7 +212,7 @@ class Program:
     def guard(self, source: Any, kind: type) -> Any:
         """The value, as a bool or an int, with which the trace goes on."""
         if not self.is_symbolic:
-            raise GraphBreak("an eager region reads a tensor that compiled code has left for it")
+            raise GraphBreak(_LEFT)
         self.flush()
         if isinstance(const := self.lifter[source], Const) and not isinstance(const.value, tuple):
             return kind(const.value)
