@@ -7,10 +7,8 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-import paddle
-
 from autostrategy.backend.capture.breaks import is_paddles_model, is_users, site_of
-from autostrategy.backend.capture.python_state import Change
+from autostrategy.backend.capture.python_state import TABLES, Change
 
 _BY_COMPUTED_NAME = frozenset(("getattr", "vars", "__dict__"))
 
@@ -25,8 +23,8 @@ def names_in(code: CodeType) -> frozenset[str]:
 
 
 def _has(owner: Any, name: str) -> bool:
-    tables = (owner._parameters, owner._buffers, owner._sub_layers) if isinstance(owner, paddle.nn.Layer) else ()
-    return any(name in table for table in (getattr(owner, "__dict__", ()), *tables)) or hasattr(type(owner), name)
+    own = getattr(owner, "__dict__", {})
+    return name in own or any(name in own.get(table, ()) for table in TABLES) or hasattr(type(owner), name)
 
 
 class Activity:

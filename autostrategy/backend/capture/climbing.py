@@ -140,8 +140,7 @@ class Climb:
     def _follows(self, place: Any, key: Any, old: Any) -> bool:
         """The model follows what is assigned to a layer's own weights."""
         owner = place.owner
-        is_own = isinstance(owner, paddle.nn.Layer) and (key in owner._buffers or key in owner._parameters)
-        return is_own and self._model.weight_of(old) is not None
+        return id(owner) in self._model.layers and self._model.weight_of(old) is not None
 
     def _make_eager(self, recording: Recording, change: Change, why: str) -> None:
         codes = [code for code in recording.compiled.mentioning(change) if can_be_region(code)]

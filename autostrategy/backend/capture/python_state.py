@@ -25,7 +25,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range
 _TENSORS = (paddle.Tensor, paddle.pir.Value)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _ITERATORS: tuple[type, ...] = (count, cycle, type(iter([])), type(iter(())), type(iter(range(0))))
-_TABLES = ("_parameters", "_buffers", "_sub_layers")
+TABLES = ("_parameters", "_buffers", "_sub_layers")
 HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
 
 
@@ -191,7 +191,7 @@ class PythonState:
         value = place.before[key]
         if isinstance(value, _ITERATORS):  # it cannot be wound back, so a copy takes its place
             self.places.append(_iterator(place, key))
-        elif key not in _TABLES:
+        elif key not in TABLES:
             if holds_tensors(value):
                 self.holding_tensors[key].append((place, key))
             self._later(value, key)
@@ -258,8 +258,7 @@ class PythonState:
         with suppress(AttributeError):
             namespace = object.__getattribute__(item, "__dict__")
             self._add(Place(item, None, lambda: namespace, partial(_fill_mapping, namespace)))
-            for key in _TABLES if isinstance(item, paddle.nn.Layer) else ():
-                table = namespace[key]
+            for table in (namespace[key] for key in TABLES if key in namespace):  # a layer may skip Layer.__init__
                 self._add(Place(item, None, partial(_itself, table), partial(_fill_mapping, table)), always=True)
 
     def contents(self) -> Contents:

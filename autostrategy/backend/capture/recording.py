@@ -103,9 +103,10 @@ class Recording:
         def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
             code, function = cls.forward.__code__, _apply.__get__(None, cls)
             cause = Cause(f"{code.co_filename}:{code.co_firstlineno}", f"{cls.__name__} is a PyLayer")
+            site = f"{cause.line}:apply"
             if self.program.is_symbolic:
-                self._ladder.opaque.add(self._declare(site_of(code), cause))
-            return self._region(site_of(code), cause, function, args, kwargs)
+                self._ladder.opaque.add(self._declare(site, cause))
+            return self._region(site, cause, function, args, kwargs)
 
         def register_hook(tensor: Any, hook: Any) -> Any:
             if self.program.is_symbolic:
