@@ -11,7 +11,7 @@ from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler import trained as trained_weights
 from autostrategy.compiler.division import obstacle
-from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
+from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled, undivided
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.plan_cache import PlanCache, fits
@@ -106,10 +106,10 @@ class Compiler:
         if len(micro_batches) * len(micro_batches[0]) == 1:
             return request, micro_batches
         if text := self._obstacle(given):
+            if not self.strategy.split_data and len(shares) > 1:
+                raise ModelError(f"the ranks' batches cannot be taken for parts of one: {text}; set split_data: true")
             self.context.note(f"the batch is not divided, so ranks and micro-batches do not share its work: {text}")
-            micro_batches = self.batch_split.undivided(shares, self.strategy.split_data)
-            if self.strategy.split_data or len(shares) == 1:
-                return request, micro_batches
+            return request, undivided(shares)
         return request._replace(is_micro_batch=True).sized(
             max(micro_batch.size for row in micro_batches for micro_batch in row)
         ), micro_batches

@@ -23,7 +23,8 @@ def obstacle(request: Request, trace: Callable[[Request], Graph]) -> str | None:
     if doubled is not None and doubt is Doubt.COINCIDENCE:
         return None
     if (graph := _traced(request, trace)) is None:
-        return None  # the model is written for a micro-batch, or the compiler will say what is wrong
+        # The model may be written for a micro-batch. Otherwise the compiler says what is wrong with the whole one.
+        return None if doubt is Doubt.COINCIDENCE else "its arrays differ in length"
     if doubled is None:
         return "the model fails for another number of samples, so not all of its arrays count them in their first axis"
     if op := _pairing(request, graph, doubled):

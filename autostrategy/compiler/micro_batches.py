@@ -29,6 +29,11 @@ def even(total: int, parts: int) -> list[int]:
     return [total // parts + (index < total % parts) for index in range(parts)]
 
 
+def undivided(shares: Sequence[int]) -> list[list[MicroBatch]]:
+    """The first rank runs the whole batch at once."""
+    return [[MicroBatch(0, sum(shares), rank == 0, (0, 0))] for rank in range(len(shares))]
+
+
 def underfilled(stages: int, micro_batches: int) -> str | None:
     """What to tell the user of a pipeline that has too few micro-batches ever to fill."""
     if micro_batches >= stages:
@@ -79,16 +84,6 @@ class BatchSplit:
             return micro_batches
 
         return [row(share, 0 if self.average_ranks else rank) for rank, share in enumerate(shares)]
-
-    def undivided(self, shares: Sequence[int], is_global: bool) -> list[list[MicroBatch]]:
-        """The first rank runs a global batch whole. Ranks that bring their own do so in their first micro-batch."""
-        if is_global or len(shares) == 1:
-            return [[MicroBatch(0, sum(shares), rank == 0, (0, 0))] for rank in range(len(shares))]
-        # The other ranks may see no reason to keep theirs whole, so the number of micro-batches stays.
-        return [
-            [each._replace(start=0, size=share or each.size, real=share > 0 and not at) for at, each in enumerate(row)]
-            for share, row in zip(shares, self.micro_batches(shares))
-        ]
 
     def _sizes(self, share: int, steps: int) -> dict[tuple[int, int], int]:
         """The micro-batches that get samples, by their merge step and their place in it."""

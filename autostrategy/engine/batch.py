@@ -1,6 +1,6 @@
 """The arrays of one update."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,7 +9,7 @@ import numpy as np
 from autostrategy.backend.capture.specs import ARGS, KWARGS, LABELS, Doubt, Kind, Spec, Step, feed_order
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.engine.arrays import as_array, is_array, is_numbers, placeholder
-from autostrategy.engine.leaves import NO_SAMPLES, Flattener, Path, count_samples, name_of
+from autostrategy.engine.leaves import NO_SAMPLES, Earlier, Flattener, Path, count_samples, name_of
 from autostrategy.errors import ModelError
 
 __all__ = ["Batch", "as_array", "listed", "placeholder"]
@@ -44,7 +44,7 @@ class Batch:
         labels: Sequence[Any],
         targets: Collection[Path] = (),
         is_stacked: bool = False,
-        is_changing: Callable[[Path, Any], bool] = lambda path, value: False,
+        earlier: Earlier | None = None,
         fields: Path | None = None,
     ) -> "Batch":
         """For `model(*args, **kwargs)` and `loss(*outputs, *labels)`.
@@ -62,7 +62,7 @@ class Batch:
         if is_flat:
             roots = {path: as_array(item, name_of(path)) for path, item in roots.items()}
         samples = count_samples(list(roots.values()), shares_single_rows=is_flat)
-        flattener = Flattener(samples, is_stacked, is_changing)
+        flattener = Flattener(samples, is_stacked, earlier or Earlier())
         leaves = [leaf for path, item in roots.items() for leaf in flattener.leaves(item, path)]
         # With a second dimension as long as the batch, an array that goes with that one looks as if it had rows.
         may_coincide = not is_stacked and len(leaves) > 1 and any(samples in spec.shape[1:] for spec, _ in leaves)
@@ -74,7 +74,9 @@ class Batch:
             )
             for spec, _ in leaves
         )
-        return cls(tuple(name_of(spec.path) for spec, _ in leaves), tuple(array for _, array in leaves), tuple(specs))
+        is_only = {ARGS: len(args) == 1, KWARGS: False, LABELS: len(labels) == 1}
+        names = tuple(name_of(spec.path, is_only[spec.path[0]]) for spec, _ in leaves)
+        return cls(names, tuple(array for _, array in leaves), tuple(specs))
 
     @classmethod
     def named(cls, inputs: dict[str, np.ndarray], labels: dict[str, np.ndarray], shared: Sequence[str] = ()) -> "Batch":
@@ -145,6 +147,10 @@ class Batch:
         start, size = first + micro_batch.start, micro_batch.size
         arrays = self._at(slice(start, start + size) if micro_batch.real else np.arange(size) % self.samples)
         return _fed(self.specs, arrays)
+
+    def examples(self, samples: int) -> list[np.ndarray]:
+        """The feeds of so many samples."""
+        return self.rows(0, MicroBatch(0, samples, False, (0, 0)))
 
     def _at(self, rows: Any) -> list[np.ndarray]:
         return [array[rows] if spec.has_rows else array for array, spec in zip(self.arrays, self.specs)]

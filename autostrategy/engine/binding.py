@@ -10,12 +10,11 @@ from autostrategy.backend.capture.pytree import leaves
 from autostrategy.backend.capture.specs import ARGS, KWARGS, Step
 from autostrategy.engine.arrays import is_array, is_numbers
 from autostrategy.engine.batch import Batch, listed
-from autostrategy.engine.leaves import Path
+from autostrategy.engine.leaves import Earlier
 from autostrategy.errors import ModelError
 
 _LABEL_KEYS = ("label", "labels")
 _FIRST = (ARGS, Step(list, 0))
-_CHANGES = 3  # in a row, after which a number or a string is taken to change in every batch
 _WAY_OUT = "name the keys after its parameters, or pass compute_loss to auto.Engine"
 
 
@@ -26,7 +25,7 @@ class Binder:
         self._loss = None if caller.loss is None else Parameters(caller.loss)
         self._orders: dict[frozenset[Any], tuple[Any, ...]] = {}  # of keys that were bound by position
         self._takes_tensor: bool | None = None
-        self._constants: dict[Path, tuple[Any, int]] = {}  # the last value, and the changes in a row
+        self._earlier = Earlier()
 
     def given(self, inputs: Any, labels: Any = None) -> Batch:
         """From the arguments of `step`."""
@@ -51,14 +50,7 @@ class Binder:
         return self._sides(_spread(fields[:split]), _spread(fields[split:]), is_stacked, samples)
 
     def _batch(self, args: Any, kwargs: Any, labels: Any, is_stacked: bool, **more: Any) -> Batch:
-        return Batch.calling(args, kwargs, labels, is_stacked=is_stacked, is_changing=self._is_changing, **more)
-
-    def _is_changing(self, path: Path, value: Any) -> bool:
-        last, changes = self._constants.get(path, (value, 0))
-        if changes < _CHANGES:
-            changes = 0 if last == value else changes + 1
-            self._constants[path] = value, changes
-        return changes == _CHANGES
+        return Batch.calling(args, kwargs, labels, is_stacked=is_stacked, earlier=self._earlier, **more)
 
     def _takes_one(self) -> bool:
         return self._forward.accept(1) and bool(self._forward.positional)
@@ -139,7 +131,10 @@ class Binder:
             return self._whole(inputs, None, is_stacked, labels)
         labels = self._labels(labels, samples)
         if is_named and all(isinstance(key, str) for key in keys) and forward.accept(0, keys):
-            kwargs = {key: inputs[key] for key in (*named, *sorted(set(keys) - set(named)))}
+            # Handing over a list of strings would read it, on the host.
+            others = sorted({*keys} - {*named})
+            others = [key for key in others if is_array(inputs[key]) or not forward.ignores_other_keywords]
+            kwargs = {key: inputs[key] for key in (*named, *others)}
             targets = [(KWARGS, Step(dict, key)) for key in keys if key in _LABEL_KEYS and key not in forward.required]
             return self._batch([], kwargs, labels, is_stacked, targets=targets if self._loss is None else ())
         in_place = all(key not in named or forward.positional[at : at + 1] == [key] for at, key in enumerate(keys))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from autostrategy.errors import ModelError
 
 Path = tuple[Step, ...]
 NO_SAMPLES = "the batch has no samples; pass arrays whose first dimension counts them"
+_CHANGES = 3  # in a row, after which a number or a string is fed, lest every batch need a new plan
 _NOTHING = np.zeros((), np.uint8)
 
 
@@ -23,9 +24,9 @@ class Leaf(NamedTuple):
     array: np.ndarray  # of arrays, if it is ragged
 
 
-def name_of(path: Path) -> str:
-    """As the user would index the batch."""
-    keys = "".join("[:]" if step.key is None else f"[{step.key!r}]" for step in path[1:])
+def name_of(path: Path, is_only: bool = False) -> str:
+    """As the user would index the batch. With `is_only` it lies in the only input, or in the only label."""
+    keys = "".join("[:]" if step.key is None else f"[{step.key!r}]" for step in path[1 + is_only :])
     return ("labels" if path[0] == LABELS else "inputs") + keys
 
 
@@ -79,20 +80,32 @@ def count_samples(fields: Sequence[Any], shares_single_rows: bool) -> int:
     return samples
 
 
-class Flattener:
-    def __init__(self, samples: int, is_stacked: bool, is_changing: Callable[[Path, Any], bool]) -> None:
-        """The arrays of a batch that `is_stacked` are known to have a row for each sample.
+class Earlier:
+    """What the batches so far have shown."""
 
-        A constant that `is_changing` is fed, so that it does not ask for a new plan in every batch.
-        """
-        self._samples, self._is_stacked, self._is_changing = samples, is_stacked, is_changing
+    def __init__(self) -> None:
+        self.by_sample: set[Path] = set()  # lists that had an item for each sample
+        self._constants: dict[Path, tuple[Any, int]] = {}  # the last value, and the changes in a row
+
+    def keeps_changing(self, path: Path, value: Any) -> bool:
+        last, changes = self._constants.get(path, (value, 0))
+        if changes < _CHANGES:
+            changes = 0 if last == value else changes + 1
+            self._constants[path] = value, changes
+        return changes == _CHANGES
+
+
+class Flattener:
+    def __init__(self, samples: int, is_stacked: bool, earlier: Earlier) -> None:
+        """The arrays of a batch that `is_stacked` are known to have a row for each sample."""
+        self._samples, self._is_stacked, self._earlier = samples, is_stacked, earlier
 
     def leaves(self, item: Any, path: Path, doubt: Doubt = Doubt.NONE) -> Iterator[Leaf]:
         item = _normal(item)
         if isinstance(item, list) and len(item) == self._samples:
             if is_numbers(item) and _is_even(item):
                 item = as_array(item, name_of(path))
-            elif not all(self._has_rows(each) for each in item) or (self._samples == 1 and not self._is_stacked):
+            elif self._is_by_sample(item, path):
                 yield from self._by_sample(item, path, is_list=True)
                 return
             elif not self._is_stacked:  # as many fields as samples, or as many boxes in each sample
@@ -104,6 +117,13 @@ class Flattener:
                 yield from self.leaves(child, (*path, step), doubt)
         else:
             yield self._constant(item, path)
+
+    def _is_by_sample(self, items: list[Any], path: Path) -> bool:
+        """Of a list that is as long as the batch."""
+        if not all(map(self._has_rows, items)):
+            self._earlier.by_sample.add(path)
+            return True
+        return not self._is_stacked and (self._samples == 1 or path in self._earlier.by_sample)
 
     def _has_rows(self, item: Any) -> bool:
         lengths = set(_lengths(item, self._is_stacked))
@@ -118,7 +138,7 @@ class Flattener:
     def _constant(self, item: Any, path: Path) -> Leaf:
         spec = Spec((), type(item).__name__, False, False, path, Kind.CONSTANT)
         if item is None or isinstance(item, bool | int | float | str | bytes):
-            if self._is_changing(path, item):
+            if self._earlier.keeps_changing(path, item):
                 return Leaf(spec._replace(shape=(1, -1), dtype="uint8", kind=Kind.ENCODED), encode([item]))
             return Leaf(spec._replace(value=item), _NOTHING)
         if isinstance(item, Mapping | list | tuple):  # it is empty

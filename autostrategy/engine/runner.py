@@ -24,6 +24,7 @@ _OWN_LOGS = ("epoch", "step", "lr", "batch_size", "fetches", "outputs")
 
 def run_batch(session: Session, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
     """`Session.run` for a batch of the user's, the first of which may settle the strategy or end a script."""
+    session.model.examples = batch.examples
     if mode == "train":
         script.before_update(session, batch)
         settle(session, batch)
@@ -54,7 +55,10 @@ class Runner:
         self._binder = Binder(model, model.caller, session.note) if isinstance(model, LayerModel) else None
 
     def batch(self, inputs: Any, labels: Any = None) -> Batch:
-        return self._binder.given(inputs, labels) if self._binder else Batch.of(inputs, labels)
+        """From the arguments of `step`. Until the next one, traces take their example values from it."""
+        batch = self._binder.given(inputs, labels) if self._binder else Batch.of(inputs, labels)
+        self.session.model.examples = batch.examples
+        return batch
 
     def binding(self, split: int | None) -> Bind:
         """What makes batches of a dataset's collated samples, whose first `split` fields are inputs."""
@@ -80,9 +84,13 @@ class Runner:
         self.signature.record(mode, batch)
         outputs = [array for name, array in results.items() if name.startswith("output")]
         logs: Logs = {"loss": float(results["loss"].item())} if "loss" in results else {}
-        terms = {_term_name(name, self.metrics): array for name, array in results.items() if name.startswith(TERM)}
+        terms = {
+            _term_name(name, self.metrics): array
+            for name, array in results.items()
+            if name.startswith(TERM) and array.size == 1
+        }
         self.terms = list(terms)
-        logs |= {name: float(array.mean()) for name, array in terms.items()}
+        logs |= {name: float(array.item()) for name, array in terms.items()}
         if mode == "predict":
             logs["outputs"] = {f"out{index}": returned(session, array) for index, array in enumerate(outputs)}
         elif self.metrics:

@@ -58,7 +58,12 @@ class Causal(Net):
 
 def text(draw, n):
     ids, labels = draw.integers(0, 4, (2, n, 9))
-    return {"labels": labels, "input_ids": ids, "attention_mask": draw.integers(0, 2, (n, 9)), "use_cache": False}
+    return {
+        "labels": labels[..., None],
+        "input_ids": ids,
+        "attention_mask": draw.integers(0, 2, (n, 9)),
+        "use_cache": False,
+    }
 
 
 class Detector(Net):
@@ -77,6 +82,27 @@ def scenes(draw, n):
     boxes = [floats(draw, count, 4) for count in draw.integers(1, 4, n)]
     files = [f"{number}.jpg" for number in draw.integers(0, 10**6, n)]
     return {"image": floats(draw, n, 5), "gt_bbox": boxes, "im_file": files, "epoch_id": 2, "extra": None}
+
+
+def samples_of(batch):
+    """A dict for each sample, of the arrays and the lists."""
+    columns = {key: item for key, item in batch.items() if isinstance(item, np.ndarray | list)}
+    return [dict(zip(columns, row)) for row in zip(*columns.values())]
+
+
+def listed_boxes(samples):
+    columns = {key: [sample[key] for sample in samples] for key in samples[0]}
+    return columns | {"image": np.stack(columns["image"]), "epoch_id": 2}
+
+
+class Reading(Net):
+    def forward(self, batch):
+        lengths = paddle.to_tensor([len(word) for word in batch["words"]])
+        return F.cross_entropy(self.net(batch["x"]), lengths)
+
+
+def words(draw, n):
+    return {"x": floats(draw, n, 5), "words": ["é" * count for count in draw.integers(0, 4, n)]}
 
 
 class Pinn(Net):
@@ -121,6 +147,11 @@ def of_records(model, batch):
 def records(draw, n):
     targets = [{"boxes": floats(draw, 1 + i % 3, 4), "name": f"n{draw.integers(99)}"} for i in range(n)]
     return {"x": floats(draw, n, 5), "targets": targets}
+
+
+def by_sample(model, batch):
+    out = model(batch["x"])
+    return sum(((out[i] - each["boxes"]) ** 2).mean() for i, each in enumerate(batch["targets"])) / out.shape[0]
 
 
 def of_heads(outputs, y):
@@ -190,6 +221,8 @@ CASES = {
         samples=3,
     ),
     "a dict per sample": Case(Net, lambda draw, n: (records(draw, n),), of_records, {"compute_loss": of_records}),
+    "a mean for each sample": Case(Net, lambda draw, n: (records(draw, n),), by_sample, {"compute_loss": by_sample}),
+    "strings that are read": Case(Reading, lambda draw, n: (words(draw, n),), lambda model, batch: model(batch)),
     "a list of outputs": Case(Heads, both, lambda model, x, y: of_heads(model(x), y), {"loss": of_heads}),
     "two lengths": Case(Pinn, lambda draw, n: ([floats(draw, n, 5), floats(draw, 4, 5)],), _spread),
     "time first": Case(

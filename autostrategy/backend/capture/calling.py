@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import paddle
+
+from autostrategy.backend.capture.breaks import GraphBreak
 from autostrategy.backend.capture.nests import rebuilt
 from autostrategy.backend.capture.parameters import Parameters
 from autostrategy.backend.capture.pytree import loss_arguments, loss_in, own_loss, tensors_in, terms_in
@@ -61,6 +64,9 @@ class Caller:
         args, kwargs, labels = rebuilt(specs, tensors)
         if self.compute_loss is not None:
             result, losses = self._computed(mode, args[0])
+            if _any_is(paddle.pir.Value, tensors) and _any_is(paddle.Tensor, tensors_in(result)):
+                # compute_loss ran as an eager region, and that hands on only what it returns.
+                raise GraphBreak("the model's outputs are taken from within compute_loss")
         else:
             result = losses = self.model(*args, **(kwargs or {}))
             if self.loss is not None and mode != "predict":
@@ -74,7 +80,8 @@ class Caller:
             found |= {f"{TERM}{name}": term for name, term in terms_in(losses).items()}
         outputs = tensors_in(result)
         if any(spec.path for spec in specs):  # metrics want the logits of a model that returns (loss, logits)
-            outputs = [each for each in outputs if not any(each is loss for loss in found.values())]
+            losses = [each for name, each in found.items() if name == "loss" or not each.ndim]
+            outputs = [each for each in outputs if not any(each is loss for loss in losses)]
         return {f"output{index}": output for index, output in enumerate(outputs)} | found
 
     def _computed(self, mode: str, batch: Any) -> tuple[Any, Any]:
@@ -97,3 +104,7 @@ class Caller:
         if len(labels) == 1 and isinstance(labels[0], Mapping):
             ways.append([*spread, *labels[0].values()])
         return next((way for way in ways if parameters.accept(len(way))), ways[0])
+
+
+def _any_is(kind: type, tensors: Sequence[Any]) -> bool:
+    return any(issubclass(type(tensor), kind) for tensor in tensors)

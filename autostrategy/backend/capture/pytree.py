@@ -33,13 +33,13 @@ def tensors_in(result: Any) -> list[Any]:
 
 
 def terms_in(result: Any) -> dict[str, Any]:
-    """The single numbers in a dict of losses, beside "loss"."""
+    """What may be single numbers in a dict of losses, beside "loss". Only the whole batch tells that of a vector."""
     result = _fields(result)
     items = result.items() if isinstance(result, Mapping) and "loss" in result else ()
     found = {str(name): item for name, item in items if name != "loss"}
     # A term that has nothing to count is often a plain 0.
     found |= {name: paddle.full([], item, "float32") for name, item in found.items() if isinstance(item, int | float)}
-    return {name: item for name, item in found.items() if _is_tensor(item) and list(item.shape) in ([], [1])}
+    return {name: item for name, item in found.items() if _is_tensor(item) and item.ndim <= 1 and -1 not in item.shape}
 
 
 def loss_arguments(result: Any) -> list[Any]:

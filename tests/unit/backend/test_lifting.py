@@ -150,9 +150,9 @@ def test_freezing_and_thawing_between_updates():
     ("inputs", "labels", "message"),
     [
         (np.ones((4, 6), "float32"), np.ones(4, "int64"), r"cannot be traced for the arrays float32\[2, 6\]"),
-        (np.ones((4, 7), "float32"), np.ones(3, "int64"), "inputs has 4, labels has 3"),
+        (np.ones((4, 7), "float32"), np.ones(3, "int64"), r"for the arrays float32\[4, 7\], int64\[3\]"),
         (np.ones((0, 7), "float32"), np.ones(0, "int64"), "no samples"),
-        (np.array(["a"]), np.ones(1, "int64"), "inputs holds str"),
+        (np.array(["a"]), np.ones(1, "int64"), "must be Tensor, but got list"),
         (np.ones((4, 7), "float32"), np.full(4, 9), "cross_entropy_with_softmax failed; check the types and values"),
     ],
 )

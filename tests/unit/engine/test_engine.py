@@ -76,7 +76,7 @@ def test_sample_split_collate_fn_and_fetch(capsys):
     model = Summing()
     engine = auto.Engine(model, MLP_TASK.loss, sgd(model), strategy=merged(2))
     with pytest.raises(auto.ModelError, match="train_sample_split=2"):
-        engine.fit(DATA, batch_size=4, collate_fn=halves)
+        engine.fit(DATA, batch_size=4, collate_fn=lambda samples: list(halves(samples).values()))
     history = engine.fit(DATA, 2, 4, steps_per_epoch=2, collate_fn=halves).history
     assert_same_weights(weights_of(model.mlp), plain_weights(MLP_TASK, sgd, DATA.batches(4)[:2]))
     np.testing.assert_array_equal(history["fetches"][0]["x"], DATA.x[4:8])

@@ -17,20 +17,23 @@ class Rows:
         self.crossed: set[Value] = set()  # it relates samples: by its size, or by working along them
         self.power: dict[Op, int] = {}  # the op multiplies by the batch size to this power
         self.guessed: list[Op] = []
+        self.ragged: set[Value] = set()  # feeds of which each sample has its own
         self._graph = graph
         twins = _twins(graph, doubled) if doubled else {}
         wider = {feed: value for value, feed in doubled.feeds.items()} if doubled else {}
         samples = next((value.shape[0] for value in graph.feeds if value.shape), 1)
         for value, feed in graph.feeds.items():
-            if value.shape[:1] == (-1,):  # a sample's own array, whose rows count as those of a selection do
-                self.axis[value] = 0
+            if value.shape[:1] == (-1,):
+                self.ragged.add(value)
             elif feed in wider:
                 self._compare(value, wider[feed])
             elif value.shape[:1] == (samples,):
                 self.axis[value] = 0
         mixes = Mixing(self.axis, next((value.shape[0] for value in self.axis), samples))
         for op in graph.ops:
-            if op in twins:
+            if op.kind == "concat" and len({*op.inputs}) == samples and self.ragged.issuperset(op.inputs):
+                self.axis[op.result] = 0  # all samples' rows, which count as those of a selection do
+            elif op in twins:
                 for value, twin in zip(op.results, twins[op].results):
                     self._compare(value, twin)
                 self._compare_constants(op, twins[op])

@@ -62,7 +62,9 @@ class _Weighting:
             self._through_region(op, cause if cause is not op else None)
         if op.effect or not op.results:
             return
-        if op.result in self.rows:
+        if op.result not in self.rows and not self.rows.ragged.isdisjoint(op.inputs):
+            self.local.update(dict.fromkeys(op.results, op))
+        elif op.result in self.rows:
             cause = cause or next((self.local.get(value, op) for value in apart if value.is_float), None)
             self._carry(op)
             self.local.update({value: op for value in op.results if value not in self.rows})
