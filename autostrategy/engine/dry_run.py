@@ -4,7 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cache
+from functools import cache, cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from autostrategy.comm import launched
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.cost.estimator import RankEstimate
 from autostrategy.cost.preview import Preview
+from autostrategy.cost.regions import Assumed, RegionEstimate, assumed, compiled_flops, region_estimates
 from autostrategy.cost.timing import Times, Timing
 from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
@@ -59,6 +60,7 @@ class DryRun(Preview):
         self.device = self.cost_model.cluster.device if self.cost_model else device or modes.device()
         self._timing = cache(lambda estimator: Timing(estimator, self.cost_model) if self.cost_model else None)
         note, traces = self._notes.setdefault, None
+        session.trace_with(batch)
         if strategy.tuning.enable:
             note(f"{strategy.where('tuning.enable')}: timing at the first update may choose another strategy than this")
         if self.cost_model and strategy.auto_mode == "full" and session.optimizer and mode in (None, "train"):
@@ -120,6 +122,27 @@ class DryRun(Preview):
         steps = pairwise(self.history)
         return {name: text for (_, before), (name, after) in steps if (text := _summary(before, after))}
 
+    @cached_property
+    def regions(self) -> list[RegionEstimate]:
+        return list(region_estimates(self.history[0][1], self.estimator(self.rank or 0), self.cost_model))
+
+    @property
+    def guards(self) -> list[Assumed]:
+        return assumed(self.history[0][1])
+
+    @property
+    def compiled_flops(self) -> float:
+        """The share of the forward FLOPs that lies outside eager regions."""
+        return compiled_flops(self.history[0][1])
+
+    def python(self) -> dict[str, Any]:
+        """The part that the model's Python takes in a run, as plain data."""
+        return {
+            "compiled_flops": self.compiled_flops,
+            "regions": [asdict(region) for region in self.regions],
+            "guards": [guard._asdict() for guard in self.guards],
+        }
+
     def to_json(self) -> dict[str, Any]:
         return {
             "world_size": self.mesh.size,
@@ -132,6 +155,7 @@ class DryRun(Preview):
             "seconds": self.seconds,
             "cluster": self.cost_model
             and {"name": self.cost_model.cluster.name, "estimate": self.cost_model.is_estimate},
+            **self.python(),
             "ranks": self.ranks(),
         }
 

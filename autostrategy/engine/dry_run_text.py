@@ -16,7 +16,7 @@ from autostrategy.utils.terminal import printable, show_name
 
 def text(run: DryRun, diff: bool = False, pir: bool = False) -> str:
     parts: list[Iterable[str]] = [_diffs(run)] if diff else []
-    parts += [_program(run, pir), _overview(run), _table(run)]
+    parts += [_program(run, pir), _overview(run), _regions(run), _guards(run), _table(run)]
     if run.mesh.pp > 1:
         parts.append(["# schedule", draw(run.timeline(run.rank or 0))])
     parts.append([f"note: {printable(note)}" for note in run.notes])
@@ -30,6 +30,22 @@ def _overview(run: DryRun) -> Iterator[str]:
     changes = [(show_name(name), printable(change)) for name, change in run.changes().items()]
     width = max((len(name) for name, _ in changes), default=0)
     yield from (f"{name:<{width}}  {change}" for name, change in changes)
+
+
+def _regions(run: DryRun) -> Iterator[str]:
+    if run.regions:
+        yield f"# eager regions: {run.compiled_flops:.1%} of the forward FLOPs are compiled"
+    for region in run.regions:
+        yield printable(f"{region.line}: {region.cause}")
+        calls = f"{region.calls} call{'s' * (region.calls > 1)}"
+        yield f"    {calls}, {region.flops_share:.1%} of the FLOPs, {region.time_share:.1%} of the computing time"
+        yield f"    not estimated: {'; '.join(region.not_estimated)}"
+
+
+def _guards(run: DryRun) -> Iterator[str]:
+    if run.guards:
+        yield "# guards: a batch that gives another answer gets another plan"
+    yield from (printable(f"{guard.line}: {guard}") for guard in run.guards)
 
 
 def _diffs(run: DryRun) -> Iterator[str]:

@@ -178,6 +178,11 @@ class Session:
             return even(batch.samples, self.axes.mesh.dp)
         return self.axes.group("dp").exchange(batch.samples, "the sizes of the ranks' shares")
 
+    def trace_with(self, batch: Batch) -> None:
+        """Let traces follow this batch's values. One that only gives shapes leaves them to the batch before."""
+        if any(any(array.strides) for array in batch.arrays):
+            self.model.examples = partial(_first_rows, batch)
+
     def prepare(self, mode: str, batch: Batch, outputs: bool = False) -> tuple[list[list[MicroBatch]], list[Plan]]:
         """Every dp rank's micro-batches, and a plan for each of this rank's."""
         shares = self._shares(batch)

@@ -6,6 +6,7 @@ from typing import Any
 
 from autostrategy.graph.dtypes import short
 from autostrategy.graph.ir import Const, Feed, Graph, Meta, Op, Value
+from autostrategy.graph.primitives.python import described
 from autostrategy.graph.sharding import REPLICATED
 from autostrategy.utils.terminal import show_name
 
@@ -48,7 +49,7 @@ class Printer:
         while args and args[-1] == "None":
             args.pop()
         # Paddle's ops have many flags; one that is off says nothing.
-        shown = {key: value for key, value in op.attrs.items() if _worth_showing(key, value)}
+        shown = {key: value for key, value in {**op.attrs, **described(op)}.items() if _worth_showing(key, value)}
         args += [f"{key}={_attribute(value)}" for key, value in shown.items()]
         if op.seed is not None:
             args.append(f"seed={self.name(graph, op.seed)}")

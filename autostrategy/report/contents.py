@@ -38,6 +38,7 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
         "seconds": run.seconds,
         "cluster": cluster,
         "notes": run.notes,
+        **run.python(),
         "replicas": [
             {
                 "pipeline": distinct.index(own),

@@ -13,7 +13,7 @@ from autostrategy.report.contents import contents
 if TYPE_CHECKING:
     from autostrategy.engine.dry_run import DryRun
 
-_SCRIPTS = ("common", "summary", "mesh", "chart", "timeline", "memory", "bars", "passes", "main")
+_SCRIPTS = ("common", "summary", "mesh", "chart", "timeline", "memory", "bars", "regions", "passes", "main")
 
 
 def render(run: "DryRun", title: str) -> str:

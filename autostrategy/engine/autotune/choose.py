@@ -21,6 +21,7 @@ _TIMED = 4
 
 def search(session: Session, batch: Batch, world_size: int, cost_model: CostModel) -> Search:
     batch.check_rows()
+    session.trace_with(batch)
     problem = Problem(session.model, session.optimizer, session.passes, batch.specs, cost_model)
     return Search(problem, session.strategy, world_size)
 

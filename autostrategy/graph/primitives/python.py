@@ -42,6 +42,25 @@ UNUSED = Primitive("unused", lambda ctx, op, weight: (), effect=True)
 CONDITIONAL = "conditional"
 
 
+def region_of(op: Op) -> Any:
+    """The call of which an op runs or differentiates a part, if it does."""
+    return op.attrs["_part"].region if op.impl is EAGER_REGION or op.impl is EAGER_REGION_GRAD else None
+
+
+def described(op: Op) -> dict[str, str]:
+    """What a reader needs to know of a guard or of a region's part. Nothing for other ops."""
+    if op.impl is GUARD:
+        return {"line": op.source}
+    if (region := region_of(op)) is None:
+        return {}
+    callee = op.attrs["_part"].callee
+    return {
+        "line": region.cause.line,
+        "cause": region.cause.text if op.impl is EAGER_REGION else "",
+        "stops_at": "" if callee is None else region.model.layers[id(callee)][0],
+    }
+
+
 def regions_of(graph: Graph) -> dict[Any, list[Op]]:
     """Each call that runs eagerly, with its forward ops."""
     found: dict[Any, list[Op]] = {}

@@ -5,5 +5,6 @@ startTimeline();
 startMemory();
 startZooming();
 startBars();
+startRegions();
 startPasses();
 choose(data.rank);

@@ -15,6 +15,7 @@ from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import Change, Contents
+from autostrategy.backend.capture.regions.flops import counting
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
 from autostrategy.backend.capture.regions.running import Loan, kept_copy
@@ -127,7 +128,7 @@ class Probe:
 
     @contextmanager
     def _eagerly(self) -> Iterator[None]:
-        with self._program.eagerly(self), self._lender.lending():
+        with self._program.eagerly(self), self._lender.lending(), counting(self._part):
             for place, key in (each for part in self.region.parts for each in part.loose):
                 self._lender.lend_loose(place, key)
             yield
