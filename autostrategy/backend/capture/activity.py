@@ -16,10 +16,12 @@ _BY_COMPUTED_NAME = frozenset(("getattr", "vars", "__dict__"))
 @lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> frozenset[str]:
     """The attributes, globals and free variables that it may read or write."""
-    texts = (text for item in code.co_consts for text in (item if isinstance(item, tuple) else [item]))
+    texts, arguments = list(code.co_consts), code.co_varnames[: code.co_argcount]
+    if is_users(code.co_filename):  # in Paddle's code, tuples only name the keywords of calls
+        texts += [*arguments, *(text for item in code.co_consts if isinstance(item, tuple) for text in item)]
     inner = (name for item in code.co_consts if isinstance(item, CodeType) for name in names_in(item))
     words = (text for text in texts if isinstance(text, str) and text.isidentifier())
-    return frozenset((*code.co_names, *code.co_freevars, *code.co_varnames[: code.co_argcount], *words, *inner))
+    return frozenset((*code.co_names, *code.co_freevars, *words, *inner))
 
 
 def _has(owner: Any, name: str) -> bool:

@@ -1,13 +1,14 @@
 """Tracing an eager model again and again, each time with more of it in eager regions, until a trace holds."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import paddle
 
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.assumptions import Assumptions
-from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_be_region, site_of, words_of
+from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack, can_be_region, site_of, words_of
 from autostrategy.backend.capture.examples import closed
 from autostrategy.backend.capture.ladder import Cause, Ladder
 from autostrategy.backend.capture.python_state import Change, is_data, same, tensors_in
@@ -35,6 +36,7 @@ class Climb:
         self._model, self._ladder, self._mode, self._roots = model, ladder, mode, roots
         self._call, self._types, self._examples = call, types, examples
         self._finds_draws = False
+        self._works_eagerly = False  # as far as is known
         self._failed_at: str | None = None  # the line at which Paddle has refused symbolic tensors
 
     def run(self) -> tuple[Recording, list[Op], Assumptions]:
@@ -84,6 +86,7 @@ class Climb:
         is_eager = bool(raised.sites) and raised.sites[0] in ladder.regions
         is_paddles = isinstance(error, Exception) and not _is_raised_by_user(error)
         is_users_fault = is_paddles and is_eager and raised.line == self._failed_at
+        is_users_fault = is_users_fault and not self._last_rung_holds(recording)
         self._failed_at = raised.line if is_paddles and not is_eager else None
         known = next((ladder.regions[site] for site in sites if site in ladder.regions), cause)
         if is_users_fault or not ladder.widen(sites, known):
@@ -93,6 +96,20 @@ class Climb:
             raise ModelError(
                 f"the model and its loss cannot be traced for the arrays {shapes}: {place}{words}"
             ) from error
+
+    def _last_rung_holds(self, failed: Recording) -> bool:
+        """Made-up values can fail where real ones do not. A model without its weights is too large to try."""
+        if not self._works_eagerly and not any(weight.is_absent for weight in self._model.weights.values()):
+            failed.state.restore()
+            ladder = Ladder()
+            ladder.widen((), Cause("", ""))
+            ladder.close(ROOT)
+            recording = Recording(self._model, ladder, self._mode, self._roots)
+            with suppress(GraphBreak, Retrace, Exception):
+                recording.record(self._call, self._types, self._examples)
+                self._works_eagerly = True
+            recording.state.restore()
+        return self._works_eagerly
 
     def _assumptions(self, recording: Recording) -> Assumptions:
         program, state = recording.program, recording.state

@@ -43,6 +43,7 @@ class Ladder:
         self.regions: dict[str, Cause] = {}  # by site
         self.opaque: set[str] = set()  # regions that call no compiled layer, and get every weight within reach
         self.eager_layers: set[str] = set()  # paths of layers that a region calls as they are
+        self.inherited: set[tuple[str, str]] = set()  # a region's site, and a name that its callers set for it
         self.open_dims: set[tuple[str, int]] = set()
         self.with_gradient: set[str] = set()
         self.written: set[str] = set()

@@ -5,8 +5,8 @@ import random
 import sys
 from argparse import Namespace
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from itertools import count, cycle
 from operator import is_
@@ -139,7 +139,7 @@ class PythonState:
 
     def __contains__(self, item: object) -> bool:
         """Whether it was there before the trace."""
-        return id(item) in self._seen
+        return id(item) in self._seen or item is ABSENT
 
     def expect(self, names: Iterable[str], namespace: dict[str, Any] | None = None) -> None:
         """Code that mentions `names` is about to run, with these globals."""
@@ -282,6 +282,20 @@ def changes_in(places: Iterable[Place], since: Contents) -> Iterator[Change]:
             for key in {**old, **new}:
                 if key != "_built" and not same(old.get(key, ABSENT), new.get(key, ABSENT)):
                     yield Change(place, key, old.get(key, ABSENT), new.get(key, ABSENT))
+
+
+@contextmanager
+def holding(places: Sequence[tuple[Place, Any]], values: list[Any]) -> Iterator[None]:
+    """Within, the places hold `values`, which afterwards lists what they were left with."""
+    before = [place.read().get(key, ABSENT) for place, key in places]
+    for (place, key), value in zip(places, values):
+        place.put(key, value)
+    try:
+        yield
+    finally:
+        values[:] = [place.read().get(key, ABSENT) for place, key in places]
+        for (place, key), value in zip(places, before):
+            place.put(key, value)
 
 
 def _itself(item: Any) -> Any:

@@ -14,7 +14,7 @@ from autostrategy.backend.capture.activity import names_in
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
 from autostrategy.backend.capture.program import Program
-from autostrategy.backend.capture.python_state import Change, Contents
+from autostrategy.backend.capture.python_state import ABSENT, Change, Contents, holding
 from autostrategy.backend.capture.regions.flops import counting
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
@@ -45,21 +45,27 @@ class Probe:
         self._loans: list[tuple[Any, Loan | None]] = []  # of the current part, each with its symbolic value
         self._running = ExitStack()
         self._before: Contents = {}
+        self._inherited: list[Any] = []
+        self._unread: list[Change] = []  # what its callers have set, and it has not been seen to read
 
     @property
     def _part(self) -> Part:
         return self.region.parts[-1]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state = self.region.state
-        set_outside = state.changes()
+        state, inherited = self.region.state, []
+        for change in self._program.compiled_writes(state.changes()):
+            is_read = (self.region.site, change.name) in self._ladder.inherited
+            (inherited if is_read else self._unread).append(change)
+        self.region.inherits = [(change.place, change.key) for change in inherited]
         with self._running:
-            call = self._begin((args, kwargs))
+            call = self._begin((args, kwargs, [change.new for change in inherited]))
             before, given = flattened(call, state.__contains__)
             if self.region.site in self._ladder.opaque:
                 self._lend_all(before)
             result = self.region.function(*call[0], **call[1])
-            after, left = flattened(call, state.__contains__)
+            now = [place.read().get(key, ABSENT) for place, key in self.region.inherits]
+            after, left = flattened((*call[:2], now), state.__contains__)
             if self.region.site != ROOT and not (after.matches(before) and all(a is b for a, b in zip(given, left))):
                 raise GraphBreak("it changes a list or an object that its caller has given it")
             result = self._end(result, None)
@@ -67,13 +73,12 @@ class Probe:
         if paths := [path for path, change in self._nested_writes if mentions(change)]:
             self._ladder.keep_eager(paths)
             raise Retrace
-        if (
-            name := next((c.name for c in self._program.compiled_writes(set_outside) if mentions(c)), None)
-        ) is not None:
-            raise GraphBreak(f"it reads {name}, which its caller sets")
         return result
 
     def on_call(self, frame: FrameType) -> None:
+        if names := {change.name for change in self._unread if self.region.activity.mentioning(change)}:
+            self._ladder.inherited.update((self.region.site, name) for name in names)
+            raise Retrace
         for name in self.region.state.holding_tensors.keys() & names_in(frame.f_code):
             for place, key in self.region.state.holding_tensors[name]:
                 is_meant = place.owner is None or self.region.activity.mentioning(Change(place, key, None, None))
@@ -124,7 +129,11 @@ class Probe:
             value = program.lifted(source)
             self._open_sizes.update(size for size, declared in zip(example.shape, value.shape) if declared < 0)
             self._borrow(f"{region.site}<{after}:{index}", source, example, is_weight=False)
-        return tree.filled([loan and loan.tensor for _, loan in self._loans])
+        taken = tree.filled([loan and loan.tensor for _, loan in self._loans])
+        if len(region.parts) == 1:
+            self._inherited = taken[2]
+        self._running.enter_context(holding(region.inherits, self._inherited))
+        return taken
 
     @contextmanager
     def _eagerly(self) -> Iterator[None]:

@@ -50,6 +50,7 @@ class Region:
     nested: Callable[[Any], bool]  # whether a layer that it calls is compiled
     parts: list["Part"] = field(default_factory=list)
     activity: Activity = field(default_factory=Activity)
+    inherits: list[tuple[Place, Any]] = field(default_factory=list)  # what its callers have set, such as `self.inputs`
     is_stateful: bool = False  # it shares Python state with other calls
 
     @property
@@ -61,6 +62,7 @@ class Region:
 class Part:
     """From the region's start, or the return of a compiled layer, to the next such layer or to the end.
 
+    The first takes the call's arguments, its keywords and what the region inherits.
     Its op's operands follow `inputs`: the tensors of `takes`, then weights. Its results follow `results`: the tensors
     of `gives`, then the new values of the `written` inputs.
     """

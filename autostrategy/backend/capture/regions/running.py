@@ -12,6 +12,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.capture.breaks import GraphBreak, Stack, words_of
 from autostrategy.backend.capture.ladder import Miss
 from autostrategy.backend.capture.patching import replaced
+from autostrategy.backend.capture.python_state import holding
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Part, Region
 from autostrategy.backend.capture.regions.trees import flattened
@@ -69,6 +70,7 @@ class Tape:
         self._calls: Counter[int] = Counter()
         self._tracks_gradients = region.tracks_gradients
         self._call: Any = None
+        self._inherited: list[Any] = []
 
     def _miss(self, kind: str, key: str = "", detail: Any = None) -> MissError:
         return MissError(Miss(kind, self._region.cause.line, self._region.sites, key, detail))
@@ -136,10 +138,12 @@ class Tape:
         region = self._region
         if self._call is None:
             self._call = greenlet(lambda call: (None, region.function(*call[0], **call[1])))
+            self._inherited = taken[2]
         self._call.parent = getcurrent()
         with (
             nullcontext() if region.mode == "train" else region.model.in_mode(region.mode),
             self._lender.lending(),
+            holding(region.inherits, self._inherited),
             replaced([(paddle.nn.Layer, "__call__", lambda *args, **kwargs: self._layer(*args, **kwargs))]),
             executor.seeded(seed),
             paddle.set_grad_enabled(self._tracks_gradients),
