@@ -4,7 +4,7 @@ from typing import Any
 
 import paddle
 
-from autostrategy.backend.capture import marks
+from autostrategy.backend.capture import fetches
 from autostrategy.errors import ModelError
 
 
@@ -12,7 +12,4 @@ def fetch(tensor: Any, name: str | None = None, logging: bool = False) -> None:
     """Have `tensor`, for the whole batch, in the logs under "fetches". With `logging`, show it as well."""
     if not isinstance(tensor, paddle.Tensor | paddle.pir.Value):
         raise ModelError(f"auto.fetch was given a {type(tensor).__name__}; pass a tensor, inside forward or the loss")
-    if not paddle.in_dynamic_mode():
-        copy = marks.marked_copy(tensor, "fetch", name or "")
-        if logging:
-            marks.mark(copy.get_defining_op(), "logged", "")
+    fetches.request(fetches.Fetch(tensor, name or "", logging))

@@ -21,6 +21,7 @@ _CORE = (
     "split_data",
     "seed",
     "timeout",
+    "eager_regions",
     "mesh.dp",
     "gradient_merge",
     "fused_passes",

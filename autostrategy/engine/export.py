@@ -20,16 +20,17 @@ from autostrategy.engine.session import Session
 from autostrategy.engine.signature import Signature
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
+from autostrategy.graph.primitives.python import regions_of
 
 
 def export(session: Session, prefix: Path, signature: Signature) -> None:
     """Every rank must call it."""
+    session.catch_up()
     graph, names = _forward_graph(session, signature)
     group, compiler = session.axes.group("world"), session.compiler
     sections = [section for item in compiler.manager.passes for section in item.sections]
     records = [key for key in (COMPRESSION, absmax.KEY) if any(section.startswith(key) for section in sections)]
     with modes.eager():
-        session.catch_up()
         source, counters = session.source, session.source.counters
         graph, metadata = _compressed(session, graph, records) if records else (graph, {})
         read, arrays, grids = inference.variables_read(graph), {}, {}
@@ -62,6 +63,7 @@ def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[
 
     def traced(specs: Sequence[Spec]) -> Graph:
         graph = session.model.trace("predict", specs)
+        _refuse_python(graph)
         return inference.with_outputs(graph, [name for name in graph.outputs if name.startswith("output")])
 
     seen = signature.specs("predict")
@@ -77,6 +79,17 @@ def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[
         shapes = ", ".join(str(list(spec.shape)) for spec in seen if spec.kind is Kind.ARRAY)
         session.note(f"the model does not trace with an open batch size, so its export takes only {shapes}")
     return graph, signature.feed_names(specs)
+
+
+def _refuse_python(graph: Graph) -> None:
+    """An inference model has no Python, and would take the example's branch for every input."""
+    guards = graph.assumes.guards if graph.assumes else ()
+    causes = [str(region.cause) for region in regions_of(graph)]
+    if causes := [*causes, *(f"{guard.stack.line}: Python asks for a tensor's value" for guard in guards)]:
+        raise ModelError(
+            f"{causes[0]}, which an inference model cannot do; write that with Paddle's ops alone, such as "
+            "paddle.where, or load engine.state_dict() into the model and export it as its library does"
+        )
 
 
 def _compressed(session: Session, graph: Graph, records: list[str]) -> tuple[Graph, dict[str, Any]]:

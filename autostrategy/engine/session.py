@@ -27,9 +27,10 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Interpreter
 from autostrategy.runtime.mesh_groups import MeshGroups
-from autostrategy.runtime.optim.update import Update, stepped_weights
+from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.profiler.trace import Trace
+from autostrategy.runtime.state.restructured import RestructuredSource, rescan
 from autostrategy.runtime.state.sources import ModelSource, Source
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
@@ -180,11 +181,15 @@ class Session:
 
     def trace_with(self, batch: Batch) -> None:
         """Let traces follow this batch's values. One that only gives shapes leaves them to the batch before."""
+        if self._source is None or self.axes.world.size == 1:  # one rank alone may ask for a dry run
+            self._follow_structure()
         if any(any(array.strides) for array in batch.arrays):
             self.model.examples = partial(_first_rows, batch)
 
     def prepare(self, mode: str, batch: Batch, outputs: bool = False) -> tuple[list[list[MicroBatch]], list[Plan]]:
         """Every dp rank's micro-batches, and a plan for each of this rank's."""
+        if self._source is None:
+            self._follow_structure()
         shares = self._shares(batch)
         self.samples = sum(shares)
         self.model.examples = partial(_first_rows, batch)
@@ -230,7 +235,7 @@ class Session:
 
     def _attempt(self, batch: Batch, mode: str, outputs: bool) -> bool:
         """Run the batch under the plans that seem to fit it. If they do not, nothing has changed."""
-        self.compiler.follow_stepped(stepped_weights(self.source.counters))
+        self.compiler.follow_stepped(self.source.counters.stepped)
         micro_batches, plans = self.prepare(mode, batch, outputs)
         is_placed = self.placed is not None and self.placed.layout is self.compiler.layout
         agreement = Agreement(self.compiler, self.axes, plans, is_placed)
@@ -287,12 +292,25 @@ class Session:
 
     def catch_up(self) -> None:
         """Take over what the user has written since the last batch. Every rank must call it."""
-        self.model.follow_assignments()
+        self._follow_structure()
         if self.placed and not self.placed.half_updated:
             with modes.eager():
                 self.placed.catch_up()
                 self.placed.writes.compare()
                 self._take_loaded_moments(self.placed)
+
+    def _follow_structure(self) -> None:
+        if self.model.follow_assignments():
+            return
+        self._drop_open_batch()
+        with modes.eager():
+            if self._source is None:
+                rescan(self.model, self.optimizer)
+            else:
+                if self.placed:
+                    self.placed.catch_up()
+                self._source = RestructuredSource(self.source, self.model, self.optimizer, self.axes.world)
+        vars(self).pop("compiler", None)
 
     def _take_loaded_moments(self, state: State) -> None:
         if self.optimizer and self.optimizer.was_loaded():

@@ -1,11 +1,9 @@
 """What a primitive is told of the work that it is part of."""
 
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
-from functools import partial
-from itertools import count
 from typing import TypeVar
 
 import numpy as np
@@ -38,7 +36,7 @@ class ExecutionContext:
     totals: Sequence[np.ndarray] = field(default_factory=list)
     thread: str = "main"
     trial: Trial | None = None
-    _seeds: Iterator[int] = field(default_factory=partial(count, _REGION_SEEDS))
+    _parts: dict[Hashable, int] = field(default_factory=dict)
 
     @property
     def axes(self) -> MeshGroups:
@@ -74,9 +72,10 @@ class ExecutionContext:
             return tensors.cast(tensors.from_numpy(self.totals[feed.number]), like.dtype)
         return tensors.full(like.shape, self._number(feed), like.dtype)
 
-    def next_seed(self) -> int:
-        """For the random ops of this micro-batch's next eager region on this stage."""
-        return int(self._number(Feed("seed", next(self._seeds) + (self.axes.stage << 20))))
+    def seed_of(self, part: Hashable) -> int:
+        """For the random ops of an eager region's part, which draw the same when recompute runs it again."""
+        number = _REGION_SEEDS + (self.axes.stage << 20) + self._parts.setdefault(part, len(self._parts))
+        return int(self._number(Feed("seed", number)))
 
     def _number(self, feed: Feed) -> float:
         counters = self.state.counters

@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from autostrategy.backend import tensors
-from autostrategy.backend.reference.trainer import Arrays, Part, ReferenceTrainer, fixed_rows, fresh
+from autostrategy.backend.capture.assumptions import Assumptions
+from autostrategy.backend.capture.tracer import LayerModel
+from autostrategy.backend.reference.trainer import Arrays, Part, ReferenceTrainer, fixed_rows, fresh, is_eager
+from autostrategy.backend.state import snapshots
 from autostrategy.backend.state.optimizers import Optimizer, ParamHyperparams
 from autostrategy.backend.state.weights import Weight
 from autostrategy.comm import World
@@ -72,7 +76,21 @@ class Runs:
         assert self.given.optimizer is not None
         return self.given.optimizer
 
+    @cached_property
+    def _python(self) -> tuple[Assumptions | None, dict[str, Any]]:
+        """The model's Python state, and rank 0's generators but for Paddle's, as they are before the first run."""
+        generators = self.given.axes.group("world").exchange(snapshots.generators(), "the random numbers")[0]
+        del generators["paddle"]
+        model, batch = self.given.model, self.batch
+        is_layer = isinstance(model, LayerModel) and is_eager(model)
+        return model.trace("train", batch.specs, batch.feeds).assumes if is_layer else None, generators
+
     def _restore(self, start: Arrays) -> None:
+        assumes, generators = self._python
+        snapshots.set_generators(snapshots.generators() | generators)
+        if assumes:
+            assumes.state.restore()
+            self.given.model.follow_assignments()
         for name, array in start.items():
             self.given.model.weights[name].follow(tensors.from_numpy(array.copy()))
 
@@ -141,8 +159,8 @@ class Runs:
         plain, parts = ReferenceTrainer.of(model, user, self.batch.specs), self._parts(groups)
         outcome = {}
         if probing:
-            loss, grads = plain.gradients(parts)
             for update in range(1, 1 + PROBES):
+                loss, grads = plain.gradients(parts)
                 outcome[Key("loss", "", update)] = np.array(loss)
                 outcome |= {Key("gradient", n, update): grads.get(n, 0 * start[n]) for n in self._trained()}
             return outcome

@@ -8,6 +8,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, LossScaling, Op, name_patterns
 from autostrategy.graph.annotation import GUARDED
 from autostrategy.graph.ir import flatten
+from autostrategy.graph.primitives.python import lines_with_products
 from autostrategy.strategy.execution import AmpConfig
 
 from .casts import WIDE, Casts, held_wide, low_ports
@@ -39,6 +40,8 @@ class MixedPrecision(Pass):
         variables = {name: replace(v, value=stored.get(v.value, v.value)) for name, v in graph.variables.items()}
         if config.use_master_grad and config.level == "o1":
             context.no_effect("amp.use_master_grad", "under o1 gradients are float32")
+        for line in lines_with_products(graph):
+            context.note(f"amp: {line}: the eager region here computes its products in float32")
         masters = config.level == "o2" or (config.level == "o1" and graph.storage.masters)
         return rewriter.finish(variables=variables).with_storage(
             masters=masters, master_grads=config.use_master_grad, scaling=_scaling(config, context)

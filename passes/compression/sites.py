@@ -7,6 +7,7 @@ from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op, Value, name_patterns
 from autostrategy.graph.ops import Trait, has, row_of
+from autostrategy.graph.primitives.python import lines_with_products
 
 SECTION = "compression_training"
 
@@ -76,6 +77,8 @@ class Sites:
     def __init__(self, graph: Graph, context: Context) -> None:
         self._context = context
         self._all: dict[str, Site] = {}
+        for line in lines_with_products(graph):
+            context.note(f"{SECTION}: {line}: the layers that run inside the eager region here are not compressed")
         for op in graph.ops:
             if site := site_of(graph, op):
                 self._all.setdefault(site.path, site)

@@ -12,6 +12,7 @@ from autostrategy.graph import Op
 from autostrategy.graph.blocks import repeated_blocks
 from autostrategy.graph.ir import Call
 from autostrategy.graph.name_patterns import has_layers
+from autostrategy.graph.primitives.python import regions_of
 from autostrategy.schedule import Schedule
 
 from .balance import balanced
@@ -30,7 +31,7 @@ def cut(chain: Chain, schedule: Schedule, pattern: str, context: Context) -> dic
     else:
         places, counted = _between_matrices(chain, prices)
     if len(places) + 1 < schedule.chunks:
-        raise _too_many(schedule, len(places) + 1, counted, context)
+        raise _too_many(chain, schedule, len(places) + 1, counted, context)
     each = costs(chain.graph, context.mesh)
     loads = [0.0, *accumulate(1 + sum(each[op]) for op in chain.ops)]
     chosen = balanced([loads[p] for p in places], [prices[p] for p in places], loads[-1], schedule.chunks)
@@ -93,7 +94,7 @@ def _before_matches(
     return places, (count, what)
 
 
-def _too_many(schedule: Schedule, most: int, counted: tuple[int, str], context: Context) -> StrategyError:
+def _too_many(chain: Chain, schedule: Schedule, most: int, counted: tuple[int, str], context: Context) -> StrategyError:
     count, what = counted
     asked = f"{schedule.stages} stages"
     if schedule.virtual > 1:
@@ -101,6 +102,9 @@ def _too_many(schedule: Schedule, most: int, counted: tuple[int, str], context: 
     cause = f"each needs one of its {count} {what}"
     if most < count:
         cause += ", and no cut may cross a value whose shape depends on the data, or part the uses of a buffer"
+    if regions := regions_of(chain.graph):
+        longest = max(regions, key=lambda region: sum(len(part.inputs) for part in region.parts))
+        cause += f"; an eager region stays on one stage with the layers that it calls ({longest.cause})"
     return StrategyError(
         f"{context.where('mesh.pp')}: {asked} are asked for, but the model gives at most {most}: {cause}; "
         f"lower {'mesh.pp x pipeline.vpp_degree' if schedule.virtual > 1 else 'mesh.pp'} to {most} or less"

@@ -12,6 +12,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.compression.transforms.absmax import KEY, rounded_activation, rounded_weight
 from autostrategy.graph import Graph, Op, Value, name_patterns
 from autostrategy.graph.ir import DETACH
+from autostrategy.graph.primitives.python import lines_with_products
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.stateful_pass import StatefulPass
 from autostrategy.strategy.execution import QATConfig
@@ -71,6 +72,8 @@ class QuantizationAware(StatefulPass):
         if not config.onnx_format:
             context.no_effect("qat.onnx_format", "the export always quantizes in separate ops")
         found = products(graph, context.decide("qat skipped", lambda: self._skipped(graph, context)))
+        for line in lines_with_products(graph):
+            context.note(f"qat: {line}: the layers that run inside the eager region here are not quantized")
         if not found:
             context.no_effect("qat.enable", "no linear or convolution layer is left to quantize")
         for product in found.values():

@@ -9,6 +9,7 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Op
 from autostrategy.graph.analysis import from_batch
 from autostrategy.graph.annotation import EXCLUDED
+from autostrategy.graph.primitives.python import regions_of
 from autostrategy.strategy.memory import RecomputeConfig, RefinedOpsPattern
 
 _SIDE_EFFECTS = ("print", "py_func")
@@ -34,6 +35,7 @@ def recomputed(graph: Graph, segments: list[list[Op]], config: RecomputeConfig, 
 def kept_ops(graph: Graph, segments: list[list[Op]], config: RecomputeConfig, context: Context) -> set[Op]:
     """The ops that never run twice."""
     kept = {op for ops in segments for op in ops if op.effect or op.kind in _SIDE_EFFECTS or EXCLUDED in op.marks}
+    kept -= {op for op in _replayable(graph, segments) if EXCLUDED not in op.marks}
     active = from_batch(graph)
     chains = [[op for op in ops if not active.isdisjoint(op.results)] for ops in segments]
     for pattern in config.refined_ops_patterns:
@@ -43,6 +45,15 @@ def kept_ops(graph: Graph, segments: list[list[Op]], config: RecomputeConfig, co
         limit = None if pattern.num < 0 else pattern.num
         kept.update(op for matches in found for match in matches[:limit] for op in match)
     return kept
+
+
+def _replayable(graph: Graph, segments: list[list[Op]]) -> Iterator[Op]:
+    """The ops of the eager regions that lie within one segment, and change neither Python's state nor a buffer."""
+    places = {op: index for index, ops in enumerate(segments) for op in ops}
+    for region, ops in regions_of(graph).items():
+        writes = any(part.inputs[index].is_weight for part in region.parts for index in part.written)
+        if not (region.is_stateful or writes) and len({places.get(op) for op in ops}) == 1:
+            yield from ops
 
 
 def _names(pattern: RefinedOpsPattern) -> list[str]:

@@ -126,12 +126,12 @@ def test_a_buffer_assigned_anew_is_followed_and_a_parameter_is_refused():
         for each in (model, plain):
             each.factor, each.cache = paddle.full([5], count / 4), paddle.full([count], 0.7)
     step()
-    model.bias = model.create_parameter([5])
-    with pytest.raises(auto.ModelError, match=r"bias was replaced .* set_value"):
-        step()
+    for each in (model, plain):
+        each.bias = each.create_parameter([5], default_initializer=nn.initializer.Constant(0.3))
+    step()
 
 
-def test_modes_and_attributes_are_followed_and_a_new_sublayer_is_refused():
+def test_modes_and_attributes_and_a_new_sublayer_are_followed():
     class Scaled(nn.Linear):
         def forward(self, x):
             self.calls = getattr(self, "calls", 0) + 1
@@ -143,9 +143,8 @@ def test_modes_and_attributes_are_followed_and_a_new_sublayer_is_refused():
     model[0].factor = plain[0].factor = 3.0
     step()
     assert model[0].calls == plain[0].calls == 2
-    model[1] = nn.ReLU()
-    with pytest.raises(auto.ModelError, match="make a new engine"):
-        step()
+    model[1], plain[1] = nn.ReLU(), nn.ReLU()
+    step()
 
 
 def test_a_used_optimizer_is_reported(capsys):

@@ -334,6 +334,29 @@ class RegionReadsStash(Net):
         return self.hidden * paddle.to_tensor(np.sign(x.numpy()[:, :1]))
 
 
+class KeepsBatch(Net):
+    """As detectors do: regions and the compiled layers between them read the batch from an attribute."""
+
+    regions = 1
+
+    def setup(self):
+        self.inner = Block()
+
+    def middle(self, h, x):
+        self.inputs = {"hidden": h, "first": x[:, :1], "epoch": 3}
+        return self.finish()
+
+    def finish(self):
+        sign = paddle.to_tensor(np.sign(self.inputs["first"].numpy()))
+        return self.inner(self.inputs["hidden"] * sign) + self.inputs["hidden"] / self.inputs["epoch"]
+
+
+class GuardAfterConstants(Net):
+    def middle(self, h, x):
+        scale = paddle.full([1], 2.0) * paddle.shape(h)[1].astype("float32")
+        return h if (h.abs() * scale).max() > 0 else h * 0
+
+
 class RegionLeavesStash(Net):
     regions = 1
 
@@ -424,6 +447,33 @@ class ChangedState(Net):
             changes[update // 2]()
 
 
+class Restructured(Net):
+    """The loop replaces and adds parameters and layers, and swaps a trained parameter out and back."""
+
+    updates = 9
+
+    def setup(self):
+        self.extra, self.spare = nn.Identity(), []
+
+    def middle(self, h, x):
+        return self.extra(h)
+
+    def between(self, update):
+        def constant(value):
+            return paddle.ParamAttr(initializer=nn.initializer.Constant(value))
+
+        if update == 1:
+            self.spare.append(self.stem.bias)
+            self.stem.bias = self.create_parameter([WIDTH], constant(0.2))
+        elif update == 2:
+            self.extra = nn.Linear(WIDTH, WIDTH, constant(0.1), constant(0.3))
+            self.optimizer._add_param_group({"params": self.extra.parameters()})
+        elif update == 3:
+            self.stem.bias = self.spare.pop()
+        elif update == 4:
+            self.blocks[3].up.weight = self.blocks[2].up.weight
+
+
 class Annealed(Net):
     regions = 1
 
@@ -445,7 +495,9 @@ def _started(make):
     random.seed(1)
     np.random.seed(2)
     model = make()
-    return model, adamw(model)
+    groups = SimpleNamespace(parameters=lambda: [{"params": model.parameters()}])
+    model.optimizer = adamw(groups)
+    return model, model.optimizer
 
 
 def assert_trains_as_eager(make, strategy, updates=6, samples=8):

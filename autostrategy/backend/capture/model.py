@@ -36,8 +36,12 @@ class Model(ABC):
         """What the user may change between updates that changes the graph."""
         return tuple(weight.frozen for weight in self.weights.values() if not isinstance(weight, OwnedWeight))
 
-    def follow_assignments(self) -> None:  # noqa: B027
-        """Take up the tensors that the user has put in the place of others."""
+    def follow_assignments(self) -> bool:
+        """Take up the tensors that the user has put in the place of others. Returns False if that needs `rescan`."""
+        return True
+
+    def rescan(self, also: Sequence[Any]) -> None:  # noqa: B027
+        """List the layers and the weights anew. `also` are the optimizer's parameters."""
 
     def adopt(self, param: Any) -> Weight | None:
         """The weight of a parameter that the optimizer was given later. None if the model cannot read it."""

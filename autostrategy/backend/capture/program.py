@@ -247,7 +247,8 @@ class Program:
         graph = Graph(
             tuple(live_ops(self.lifter.ops, [value], effects=False)), {}, self.feeds, {"value": Output(value)}
         )
-        graph = specialize(graph, {})
+        with modes.eager():
+            graph = specialize(graph, {})
         read = {each for op in graph.ops for each in op.inputs} | {graph.outputs["value"].value}
         return graph.replace(feeds={each: feed for each, feed in graph.feeds.items() if each in read})
 

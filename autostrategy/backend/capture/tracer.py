@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base.framework import EagerParamBase
 
 from autostrategy.backend import modes
 from autostrategy.backend.capture import autocast
@@ -25,11 +26,10 @@ from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.capture.shortcuts import without_layer_labels
 from autostrategy.backend.capture.specs import Spec, feed_types
 from autostrategy.backend.state.scope import ScopeWeight
-from autostrategy.backend.state.weights import EagerWeight, Weight
+from autostrategy.backend.state.weights import EagerWeight, OwnedWeight, Weight
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Output
 from autostrategy.graph.analysis import dce
-from autostrategy.utils.terminal import show_name
 
 
 def _identity(tensor: Any) -> Hashable:
@@ -41,6 +41,10 @@ class LayerModel(Model):
         """`also` are the optimizer's parameters, which need not all be the layer's. `calling` is for `Caller`."""
         super().__init__()
         self.caller = Caller(layer, loss, bool(also), **calling)
+        self._scan(also)
+
+    def _scan(self, also: Sequence[Any]) -> None:
+        layer = self.caller.model
         self._by_identity: dict[Hashable, Weight] = {}
         self._captured = self._counted = 0  # weights without a key, among the first so many
         self._roots = [(p, root) for p, root in self.caller.roots.items() if isinstance(root, paddle.nn.Layer)]
@@ -68,6 +72,13 @@ class LayerModel(Model):
         self._tensors = self._own_tensors()
         self._swaps = 0  # of buffers for ones of another shape or type, which only a new trace can read
 
+    def rescan(self, also: Sequence[Any]) -> None:
+        owned = {name: weight for name, weight in self.weights.items() if isinstance(weight, OwnedWeight)}
+        self.weights.clear()
+        self.keys.clear()
+        self._scan(also)
+        self.weights.update(owned)
+
     def adopt(self, param: Any) -> Weight:
         weight = self._adopt(None, param)
         if not self._is_layer:
@@ -94,8 +105,6 @@ class LayerModel(Model):
 
     def condition(self) -> Hashable:
         flags = tuple((w.frozen, w.has_gradient_hooks()) for w in self.weights.values() if w.is_parameter)
-        if self._child_ids() != self._children:
-            raise ModelError("a sublayer was added or replaced after the engine was made; make a new engine")
         modes = tuple(layer.training for _, layer in self.layers.values())
         return flags, self._swaps, modes, self._settings() if self._is_static else ()
 
@@ -114,26 +123,31 @@ class LayerModel(Model):
             for name, tensor in held.items()
         }
 
-    def follow_assignments(self) -> None:
+    def follow_assignments(self) -> bool:
         now = self._own_tensors()
-        for place, old in self._tensors.items():
-            if (new := now.get(place)) is not old and (weight := self._by_identity.get(id(old))):
-                self._replace(weight, new, has_other_places=any(tensor is old for tensor in now.values()))
+        others = [(self._tensors.get(place), now.get(place)) for place in self._tensors | now]
+        others = [(old, new) for old, new in others if old is not new]
+        if self._child_ids() != self._children or not all(self._follow(old, new, now) for old, new in others):
+            if self._is_static:
+                raise ModelError("a sublayer or a weight was replaced after the engine was made; make a new engine")
+            return False
         self._tensors = now
+        return True
 
-    def _replace(self, weight: Weight, new: Any, has_other_places: bool) -> None:
-        old = weight.param
+    def _follow(self, old: Any, new: Any, now: dict[tuple[str, str], Any]) -> bool:
+        """A buffer that is assigned anew keeps its place in the plans, if it fits."""
+        if (weight := self._by_identity.get(id(old))) is None:
+            return not isinstance(new, EagerParamBase)
         fits = isinstance(new, paddle.Tensor) and (new.shape, new.dtype) == (old.shape, old.dtype)
-        if fits and not (weight.is_parameter or has_other_places or id(new) in self._by_identity):
+        is_shared = id(new) in self._by_identity or any(tensor is old for tensor in now.values())
+        if fits and not (weight.is_parameter or is_shared):
             weight.param = new
             self._by_identity[id(new)] = self._by_identity.pop(id(old))
         elif weight.is_parameter or weight.name in self.keys.values():
-            raise ModelError(
-                f"{show_name(weight.name)} was replaced or removed after the engine was made; write to it with "
-                "set_value(), or make a new engine"
-            )
+            return False
         else:
             self._swaps += 1
+        return True
 
     def _settings(self) -> tuple[Any, ...]:
         """The plain attributes of layers that were built in static mode, such as a dropout rate."""
@@ -154,7 +168,10 @@ class LayerModel(Model):
                 root.train()
 
     def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
-        self.follow_assignments()
+        if not self.follow_assignments():
+            raise ModelError(
+                "the model has other layers or weights than in the last batch; run one on every rank first"
+            )
         with self._in_mode(mode), modes.quiet() as caught:
             graph = self._trace_static(mode, specs) if self._is_static else self._trace_eager(mode, specs, example)
         if self._is_static:
@@ -170,8 +187,6 @@ class LayerModel(Model):
         with modes.eager():
             call, feeds = partial(self.caller, mode, specs), fitted(example, types)
             recording, ops, assumptions = Climb(self, ladder, mode, roots, call, types, feeds).run()
-        if samples < 0 and (assumptions.guards or ladder.regions):
-            raise ModelError("the model's Python needs to know the batch")
         program = recording.program
         state = [(source, value, self._adopt(None, tensor)) for source, value, tensor in program.captured]
         outputs = {name: Output(value) for name, value in recording.outputs.items()}

@@ -80,27 +80,28 @@ class _Eager(ReferenceTrainer):
             optimizer._dtype = paddle.float64
         if not parameters_of(optimizer):
             optimizer._parameter_list = optimizer._param_groups = list(self._params.values())
+        self._clear(to_zero=False)
 
     @contextmanager
     def _backward(self, parts: Sequence[Part]) -> Iterator[float]:
         total = 0.0
-        self._clear()
         with self._model._in_mode("train"), modes.quiet():
             for specs, arrays, factor in parts:
                 arrays = [a.astype("float64") if self._widened and a.dtype == "float32" else a for a in arrays]
                 loss = self._model.caller("train", specs, [paddle.to_tensor(array) for array in arrays])["loss"]
                 (loss * factor).backward()
                 total += loss.item() * factor
+        self._model.follow_assignments()
         yield total
-        self._clear()
+        self._clear(to_zero=True)  # as `clear_grad()` does
 
-    def _clear(self) -> None:
+    def _clear(self, to_zero: bool) -> None:
         for param in self._params.values():
-            param.clear_gradient(False)
+            param.clear_gradient(to_zero)
 
     def gradients(self, parts: Sequence[Part]) -> tuple[float, Arrays]:
         with self._backward(parts) as loss:
-            return loss, {name: _dense(p) for name, p in self._params.items() if p.grad is not None}
+            return loss, {name: _dense(p).copy() for name, p in self._params.items() if p.grad is not None}
 
     def update(self, parts: Sequence[Part]) -> float:
         with self._backward(parts) as loss:

@@ -121,6 +121,12 @@ class Optimizer:
         self.is_opaque = False
         self.refresh()
 
+    def rescan(self) -> None:
+        """The model's weights have been listed anew, and their names may have moved."""
+        self._every = [weight.param for weight in self.weights.values() if weight.is_parameter]
+        self._known, self._params = {}, {}
+        self.refresh()
+
     def learning_rate(self) -> float:
         return float(self.user.get_lr())
 

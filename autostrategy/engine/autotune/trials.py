@@ -85,6 +85,8 @@ class Trials:
                 trial.run("train", self._batch)
                 modes.synchronize()
                 steps.append(perf_counter() - start)
+                if trial.plan and (assumes := trial.plan.graph.assumes):
+                    assumes.state.restore()  # the copy shares the model's Python objects, such as its counters
         except Exception as error:
             return _Outcome(steps, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}")
         finally:

@@ -70,6 +70,12 @@ def regions_of(graph: Graph) -> dict[Any, list[Op]]:
     return found
 
 
+def lines_with_products(graph: Graph) -> list[str]:
+    """Those of the regions that run linear, convolution or recurrent layers, which no pass can rewrite."""
+    heavy = (region for region in regions_of(graph) if any(part.flops for part in region.parts))
+    return list(dict.fromkeys(region.cause.line or "the model" for region in heavy))
+
+
 def may_miss(graph: Graph) -> bool:
     """Whether a run can show that the graph does not fit the batch."""
     return any(op.impl is GUARD or op.impl is EAGER_REGION for op in graph.ops)

@@ -20,13 +20,6 @@ from autostrategy.runtime.state.tiles import iter_tiles
 from autostrategy.runtime.state.training_state import State
 from autostrategy.utils.terminal import show_name
 
-_STEPPED = "stepped_weights"
-
-
-def stepped_weights(counters: Counters) -> frozenset[str]:
-    """Those that have had a gradient."""
-    return frozenset(counters.metadata.get(_STEPPED, ()))
-
 
 class Update:
     """One update's passage through the optimizer. Every rank takes the same decisions."""
@@ -195,8 +188,8 @@ class Update:
     def finish(self) -> None:
         self._counters.updates += 1
         names = [] if self.skipped else [name for name in self._names if name not in self.idle]
-        if not (stepped := stepped_weights(self._counters)).issuperset(names):
-            self._counters.metadata[_STEPPED] = sorted(stepped.union(names))
+        if not (stepped := self._counters.stepped).issuperset(names):
+            self._counters.stepped = stepped.union(names)
         for name in names:
             hyper = self._hyperparams[name]
             if "moment2" in hyper.moments:

@@ -26,7 +26,7 @@ def _region(ctx: ExecutionContext, op: Op, inputs: Sequence[Tensor], tape: Tape 
         trial.rewind_python()
     if tape is None:
         trial.tapes.append(tape := Tape(part.region))
-    results = tape.forward(part, inputs, ctx.next_seed())
+    results = tape.forward(part, inputs, ctx.seed_of(part))
     if part.callee is None:
         trial.tapes.remove(tape)
     return [*results, tape, *[None] * is_ordered]

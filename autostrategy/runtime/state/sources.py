@@ -11,6 +11,8 @@ from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import World
 
+_STEPPED = "stepped_weights"
+
 
 @dataclass
 class Counters:
@@ -23,6 +25,15 @@ class Counters:
     good_updates: int = 0
     bad_updates: int = 0
     metadata: dict[str, Any] = field(default_factory=dict)  # JSON values that passes keep, each under its own name
+
+    @property
+    def stepped(self) -> frozenset[str]:
+        """The weights that have had a gradient."""
+        return frozenset(self.metadata.get(_STEPPED, ()))
+
+    @stepped.setter
+    def stepped(self, names: frozenset[str]) -> None:
+        self.metadata[_STEPPED] = sorted(names)
 
 
 class Source(ABC):

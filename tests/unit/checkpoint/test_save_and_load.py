@@ -175,7 +175,7 @@ def test_tensors_and_metadata_of_passes_may_come_and_go(tmp_path, trained, dtype
     train(with_mask(late, 0), BATCHES[:1])  # as a pass would add it, at the first compilation
     assert tensors.dtype_name(late._session.source.whole("mask").dtype) == dtype
     assert (late._session.whole("mask") == 1).all()
-    assert late._session.source.counters.metadata == {"pruning": {"round": 2}}
+    assert late._session.source.counters.metadata["pruning"] == {"round": 2}
     assert safetensors.deserialize(shard_of(tmp_path).read_bytes())
 
 

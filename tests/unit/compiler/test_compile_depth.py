@@ -70,4 +70,4 @@ def test_a_program_is_listed_as_often_at_any_depth(monkeypatch, is_static):
             counts = [listings(depth) for depth in (2, 2, 6)]
     else:
         counts = [listings(depth) for depth in (2, 2, 6)]
-    assert 0 < counts[1] == counts[2]
+    assert counts[1] == counts[2] and (counts[1] > 0) == is_static

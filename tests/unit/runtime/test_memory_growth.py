@@ -16,7 +16,7 @@ from paths import ROOT
 
 from autostrategy import auto
 from autostrategy.backend import tensors
-from autostrategy.compiler import compiler as compiling
+from autostrategy.compiler import plan_cache
 
 X = np.ones((4, 16), "float32")
 
@@ -72,7 +72,7 @@ def test_a_plan_that_is_dropped_takes_its_scopes_and_stacks_along(monkeypatch):
     live, remove, make = set(), core._Scope._remove_from_pool, paddle.static.Scope
     monkeypatch.setattr(paddle.static, "Scope", lambda: live.add((scope := make()).raw_address()) or scope)
     monkeypatch.setattr(core._Scope, "_remove_from_pool", lambda s: live.discard(s.raw_address()) or remove(s))
-    monkeypatch.setattr(compiling, "_PLANS_KEPT", 1)
+    monkeypatch.setattr(plan_cache, "_PLANS_KEPT", 1)
     engine, batches = engine_for(layers=2), cycle((X, X[:3]))
     assert least_growth(stacks, lambda step=engine.step: step(batch := next(batches), batch), 2) == 0
     assert live

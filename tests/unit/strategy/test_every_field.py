@@ -32,8 +32,10 @@ from autostrategy import auto
 from autostrategy.models.gpt import GPT
 from autostrategy.strategy.section import section_type
 
-# Shown by tests/unit/engine/test_autotune.py and tests/unit/planner/test_search.py.
+# Shown by tests/unit/engine/test_autotune.py and tests/unit/planner/test_search.py, and the first by
+# tests/parity/test_regions_with_features.py.
 SHOWN_ELSEWHERE = {
+    "eager_regions",
     "auto_mode",
     "planner.cluster",
     "planner.memory",

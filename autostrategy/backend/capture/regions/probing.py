@@ -10,6 +10,7 @@ from typing import Any
 import paddle
 
 from autostrategy.backend import tensors
+from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.activity import names_in
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
@@ -46,6 +47,7 @@ class Probe:
         self._running = ExitStack()
         self._before: Contents = {}
         self._inherited: list[Any] = []
+        self._fetched: list[fetches.Fetch] = []
         self._unread: list[Change] = []  # what its callers have set, and it has not been seen to read
 
     @property
@@ -125,6 +127,7 @@ class Probe:
         sources = [program.converted(source) for source in sources]
         examples = [program.examples[program.lifted(source)] for source in sources]
         self._running.enter_context(self._eagerly())
+        self._fetched = self._running.enter_context(fetches.collected())
         for index, (source, example) in enumerate(zip(sources, examples)):
             value = program.lifted(source)
             self._open_sizes.update(size for size, declared in zip(example.shape, value.shape) if declared < 0)
@@ -181,7 +184,7 @@ class Probe:
     def _end(self, nest: Any, callee: Any) -> Any:
         """End a part. Returns `nest` with symbolic values for its tensors."""
         part, program, region = self._part, self._program, self.region
-        part.gives, results = flattened(nest, region.state.__contains__)
+        part.gives, results = flattened((nest, self._fetched), region.state.__contains__)
         part.callee, part.callee_tracks_gradients = callee, paddle.is_grad_enabled()
         towards = "" if callee is None else region.model.layers[id(callee)][0]
         keys = [f"{region.site}>{towards}:{index}" for index in range(len(results))]
@@ -206,7 +209,10 @@ class Probe:
         sources = list(map(program.declared, outs, examples, (about.has_gradient for about in part.results)))
         for index, source in zip(part.written, sources[len(sources) - len(part.written) :]):
             program.write(self._loans[index][0], source)
-        return part.gives.filled(sources)
+        nest, fetched = part.gives.filled(sources)
+        for fetch in fetched:
+            fetches.request(fetch)
+        return nest
 
     def _described(self, key: str, result: Tensor) -> Result:
         ladder = self._ladder

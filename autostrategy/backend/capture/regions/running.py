@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import paddle
 from greenlet import getcurrent, greenlet
 
 from autostrategy.backend import tensors
+from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.breaks import GraphBreak, Stack, words_of
 from autostrategy.backend.capture.ladder import Miss
 from autostrategy.backend.capture.patching import replaced
@@ -62,9 +64,9 @@ class Tape:
 
     def __init__(self, region: Region) -> None:
         self._region = region
-        self._lender = Lender(
-            [layer for _, layer in region.model.layers.values()], region.model.weight_of, self._absent
-        )
+        layers = [layer for _, layer in region.model.layers.values()]
+        # Not a method: a cycle would keep the call's tensors until the collector runs.
+        self._lender = Lender(layers, region.model.weight_of, partial(_absent, region))
         self._loans: dict[Part, list[Loan | None]] = {}
         self._results: dict[Part, list[Tensor]] = {}
         self._calls: Counter[int] = Counter()
@@ -74,9 +76,6 @@ class Tape:
 
     def _miss(self, kind: str, key: str = "", detail: Any = None) -> MissError:
         return MissError(Miss(kind, self._region.cause.line, self._region.sites, key, detail))
-
-    def _absent(self, weight: Weight) -> Tensor:
-        raise self._miss("weight", weight.name)
 
     def forward(self, part: Part, given: Sequence[Tensor], seed: int) -> list[Tensor]:
         try:
@@ -146,6 +145,7 @@ class Tape:
             holding(region.inherits, self._inherited),
             replaced([(paddle.nn.Layer, "__call__", lambda *args, **kwargs: self._layer(*args, **kwargs))]),
             executor.seeded(seed),
+            fetches.collected() as fetched,
             paddle.set_grad_enabled(self._tracks_gradients),
         ):
             for place, key in (each for part in self._loans for each in part.loose):
@@ -155,7 +155,7 @@ class Tape:
             except Exception as error:
                 raise ModelError(f"{Stack.raising(error).line or region.cause.line}: {words_of(error)}") from error
             self._tracks_gradients = paddle.is_grad_enabled()
-        return callee, gave
+        return callee, (gave, fetched)
 
     def _layer(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._calls[id(layer)] += 1
@@ -196,6 +196,10 @@ class Tape:
         loans = self._loans[part]
         loan = loans[index] if index < len(loans) else None
         return paddle.zeros_like(loan.leaf) if loan else tensors.full([1], 0, "float32")
+
+
+def _absent(region: Region, weight: Weight) -> Tensor:
+    raise MissError(Miss("weight", region.cause.line, region.sites, weight.name))
 
 
 def _gradient(loan: Loan | None) -> Tensor | None:
