@@ -1,5 +1,6 @@
 """Eager regions and guards under the engine's other features."""
 
+import gc
 import weakref
 
 import numpy as np
@@ -61,16 +62,13 @@ def test_recompute_runs_a_region_again_with_the_same_random_masks(more):
     assert roles.count("backward") == roles.count("forward") == 9
 
 
-def test_recompute_frees_what_a_region_keeps_for_backward():
-    class Marker:
-        pass
-
+def test_recompute_frees_what_a_region_keeps_for_backward(capsys):
     class Keeps(paddle.autograd.PyLayer):
         @staticmethod
         def forward(ctx, x):
-            ctx.kept = Marker()
-            alive.add(ctx.kept)
-            counts.append(len(alive))
+            ctx.kept = np.zeros(1)
+            alive[id(ctx.kept)] = ctx.kept
+            print(len(alive))  # a list of counts would be Python state, and such a region is not run again
             return x * 2
 
         @staticmethod
@@ -83,11 +81,13 @@ def test_recompute_frees_what_a_region_keeps_for_backward():
 
     most = []
     for strategy in (None, RECOMPUTE):
-        alive, counts = weakref.WeakSet(), []
+        alive = weakref.WeakValueDictionary()
         engine, _ = trained(lambda: nn.Sequential(nn.Linear(7, WIDTH), *(Keeping() for _ in range(5))), strategy)
-        counts.clear()
+        gc.collect()
+        assert not alive, "tracing has left tensors behind"
+        capsys.readouterr()
         engine.step(*BATCHES[0])
-        most.append(max(counts))
+        most.append(max(map(int, capsys.readouterr().out.split())))
     assert most == [5, 1]
 
 

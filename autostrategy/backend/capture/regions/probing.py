@@ -16,6 +16,7 @@ from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import ABSENT, Change, Contents, holding
+from autostrategy.backend.capture.regions import autograd
 from autostrategy.backend.capture.regions.flops import counting
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
@@ -55,7 +56,7 @@ class Probe:
         return self.region.parts[-1]
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        state, inherited = self.region.state, []
+        state, inherited = self.region.state, list[Change]()
         for change in self._program.compiled_writes(state.changes()):
             is_read = (self.region.site, change.name) in self._ladder.inherited
             (inherited if is_read else self._unread).append(change)
@@ -150,7 +151,7 @@ class Probe:
         needs_gradient = value in self._program.lifter.carrying or (value.is_float and not source.stop_gradient)
         loan = None if example is None else Loan(example, needs_gradient, not (is_weight and needs_gradient))
         if loan and needs_gradient:
-            self._leaves[loan.leaf.grad_fn.node_ptr()] = loan.leaf, value
+            self._leaves[autograd.address(loan.leaf)] = loan.leaf, value
         self._part.inputs.append(Input(key, is_weight, needs_gradient))
         self._loans.append((source, loan))
         return loan
@@ -228,9 +229,5 @@ class Probe:
             return set()
         if result.stop_gradient or self.region.site in self._ladder.with_gradient:  # by another branch
             return {value for _, value in self._leaves.values()}
-        nodes, waiting = {}, [result.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is not None and node.node_ptr() not in nodes:
-                nodes[node.node_ptr()] = node
-                waiting += node.next_functions
+        nodes = autograd.upstream(result)
         return {value for address, (_, value) in self._leaves.items() if address in nodes}
