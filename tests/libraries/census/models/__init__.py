@@ -1,10 +1,10 @@
 """Every model of the census. A library is imported only when one of its models is built."""
 
-from census.models import classification, detection, formers, nlp, ocr, science, segmentation
+from census.models import classification, dense_detection, detection, formers, nlp, ocr, science, segmentation
 
 MODELS = {
     model.name: model
-    for module in (formers, nlp, classification, detection, segmentation, science, ocr)
+    for module in (formers, nlp, classification, detection, dense_detection, segmentation, science, ocr)
     for model in module.MODELS
 }
 

@@ -6,6 +6,7 @@ import importlib.util
 import sys
 from functools import partial
 
+from paddle import nn
 from paddle.nn import functional as F
 
 from census.case import SAMPLES, Model, images
@@ -13,15 +14,29 @@ from census.case import SAMPLES, Model, images
 CLASSES = 10
 
 
-def backbone(module, name, **settings):
+def _module(name):
     # The package's __init__ loads its inference tools and faiss, so it is registered without being run.
     if "paddleclas" not in sys.modules:
         spec = importlib.util.find_spec("paddleclas")
         sys.modules["paddleclas"] = importlib.util.module_from_spec(spec)
         sys.path.extend(spec.submodule_search_locations)  # some of its modules import `ppcls` by that name
         importlib.import_module("paddleclas.ppcls.utils.logger").init_logger()
-    layer = getattr(importlib.import_module(f"paddleclas.ppcls.arch.backbone.{module}"), name)
+    return importlib.import_module(f"paddleclas.ppcls.arch.backbone.{name}")
+
+
+def backbone(module, name, **settings):
+    layer = getattr(_module(module), name)
     return layer(class_num=CLASSES, **copy.deepcopy(settings))  # PP-HGNet changes a list that it is given
+
+
+def levit():
+    stem = _module("model_zoo.levit").b16(16, nn.Hardswish)
+    sizes = {"embed_dim": [16, 32], "key_dim": [8, 8], "depth": [1, 1], "num_heads": [2, 4]}
+    ratios = {"attn_ratio": [2, 2], "mlp_ratio": [2, 2], "down_ops": [["Subsample", 8, 2, 2, 2, 2]]}
+    # Distillation needs a teacher for its second head.
+    return _module("model_zoo.levit").LeViT(
+        64, 16, 3, CLASSES, hybrid_backbone=stem, distillation=False, **sizes | ratios
+    )
 
 
 def labelled(size, rng):
@@ -50,6 +65,7 @@ def _model(name, module, layer, size=32, batch_norm=False, rate=0.01, norm_bias=
 
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4, "qkv_bias": True}
 _SWIN = {"img_size": 32, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
+_CSWIN = {"image_size": 64, "embed_dim": 8, "depths": [1, 1, 1, 1], "splits": [1, 2, 2, 2], "num_heads": [2, 2, 4, 4]}
 _HGNET = {
     "stem_channels": [8, 8, 16],
     "stage_config": {"stage1": [16, 8, 16, 1, False], "stage2": [16, 8, 32, 2, True]},
@@ -102,4 +118,6 @@ MODELS = [
         2.0,
         dropout_prob=0.0,
     ),
+    Model("levit", "PaddleClas", "classification", levit, partial(labelled, 64), lambda: compute_loss, True, 1e-2, 3.5),
+    _model("cswin", "model_zoo.cswin_transformer", "CSwinTransformer", 64, **_CSWIN),
 ]

@@ -57,6 +57,32 @@ def _model(name, folder, layer, kind="dense language", **settings):
 
 
 _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 16,
+    "kv_lora_rank": 16,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 8,
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 2.0,
+        "original_max_position_embeddings": 16,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "beta_fast": 32,
+        "beta_slow": 1,
+    },
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "n_group": 2,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+}
 
 MODELS = [
     _model("llama", "llama", "LlamaForCausalLM"),
@@ -79,4 +105,5 @@ MODELS = [
     ),
     _model("glm4-moe", "glm4_moe", "Glm4MoeForCausalLMDeprecated", "mixture", n_routed_experts=4, **EXPERTS),
     Model("llama-lora", "PaddleFormers", "dense language", llama_lora, text.causal, mixes_samples=True),
+    _model("deepseek-v3", "deepseek_v3", "DeepseekV3ForCausalLM", "mixture", **_DEEPSEEK),
 ]

@@ -30,6 +30,18 @@ BART = {
     **{f"{side}_ffn_dim": 64 for side in ("encoder", "decoder")},
     **dict.fromkeys(("dropout", "attention_dropout", "activation_dropout"), 0.0),
 }
+XLNET = {"d_model": 32, "n_layer": 2, "n_head": 4, "d_inner": 64, "dropout": 0.0, "initializer_range": 0.1}
+REFORMER = ENCODER | {
+    "attn_layers": ["local", "local"],  # LSH attention draws its rotations from Paddle's generator
+    "hidden_act": "gelu",
+    "initializer_range": 0.02,
+    "attention_head_size": 8,
+    "feed_forward_size": 64,
+    "axial_pos_shape": [3, 4],
+    "axial_pos_embds_dim": [16, 16],
+    "local_attn_chunk_length": 4,
+    "local_attention_probs_dropout_prob": 0.0,
+}
 
 
 def _import(name):
@@ -52,10 +64,21 @@ def qwen2_lora():
     return model
 
 
-def _model(name, layer, settings, batch=text.causal, mixes_samples=True):
-    return Model(
-        name, "PaddleNLP", "dense language", partial(pretrained_class, layer, settings), batch, None, mixes_samples
-    )
+def llama_prefix():
+    base, peft = pretrained_class("LlamaForCausalLM", ENCODER | {"seq_length": 32}), _import("peft.prefix")
+    sizes = {key: ENCODER[key] for key in ("num_attention_heads", "num_hidden_layers", "hidden_size")}
+    config = peft.PrefixConfig(num_prefix_tokens=4, prefix_projection=True, prefix_projection_hidden_size=16, **sizes)
+    return peft.PrefixModelForCausalLM(base, config, peft.llama_postprocess_past_key_value)
+
+
+def by_keyword(model, batch):
+    """For a `forward` that takes its labels in `**kwargs`."""
+    return model(**batch)
+
+
+def _model(name, layer, settings, batch=text.causal, mixes_samples=True, rate=0.01):
+    make = partial(pretrained_class, layer, settings)
+    return Model(name, "PaddleNLP", "dense language", make, batch, None, mixes_samples, rate)
 
 
 MODELS = [
@@ -72,4 +95,7 @@ MODELS = [
     _model("t5", "T5ForConditionalGeneration", T5, text.translation, mixes_samples=False),
     _model("bart", "BartForConditionalGeneration", BART, text.translation, mixes_samples=False),
     Model("qwen2-lora", "PaddleNLP", "dense language", qwen2_lora, text.causal, mixes_samples=True),
+    _model("xlnet", "XLNetLMHeadModel", XLNET, text.permuted, mixes_samples=False),
+    _model("reformer", "ReformerModelWithLMHead", REFORMER, rate=3e-3),
+    Model("llama-prefix", "PaddleNLP", "dense language", llama_prefix, text.causal, lambda: by_keyword, True),
 ]

@@ -7,6 +7,8 @@ import paddle
 
 from census.case import SAMPLES, Model
 
+AXIS = np.linspace(-1, 1, 5, dtype="float32")[:, None]
+
 
 def pinn():
     import ppsci
@@ -73,8 +75,35 @@ def functions(rng):
     return ({"a": sensors, "y": y},), ({"u": sensors.mean(1, keepdims=True) * y},), ({},)
 
 
+def spinn():
+    import ppsci
+
+    return ppsci.arch.SPINN(("x", "y", "z"), ("u",), 4, 2, 16)
+
+
+def helmholtz_loss():
+    import ppsci
+
+    def compute_loss(model, batch):
+        equation.model = model  # it differentiates the model itself, by `jvp`
+        (inputs,), labels, weights = batch
+        return loss(model, ((inputs | {key: paddle.to_tensor(AXIS) for key in "yz"},), labels, weights))
+
+    equation = ppsci.equation.Helmholtz(3, 1.0, None)
+    loss = solver_loss(equation.equations)
+    return compute_loss
+
+
+def axes(rng):
+    """The grid is the product of three axes. Only x comes in the batch, so that a sample is a plane of the grid."""
+    x = rng.uniform(-1, 1, (SAMPLES, 1)).astype("float32")
+    source = np.sin(x)[:, None, None] * np.sin(2 * AXIS)[:, None] * np.sin(AXIS)
+    return ({"x": x},), ({"helmholtz": source},), ({},)
+
+
 MODELS = [
     Model("pinn", "PaddleScience", "science", pinn, points, laplace_loss),
     Model("fno", "PaddleScience", "science", fno, fields, lambda: solver_loss({})),
     Model("deeponet", "PaddleScience", "science", deeponet, functions, lambda: solver_loss({})),
+    Model("spinn", "PaddleScience", "science", spinn, axes, helmholtz_loss),
 ]

@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+from paddle import nn
 from paddle.nn import functional as F
 
 from census.case import SAMPLES, Model, images
@@ -26,8 +27,7 @@ def segformer():
     return model
 
 
-def hrnet():
-    from paddleseg.models import FCN
+def _small_hrnet():
     from paddleseg.models.backbones.hrnet import HRNet
 
     sizes = {}
@@ -35,7 +35,33 @@ def hrnet():
         sizes[f"stage{stage}_num_modules"] = 1
         sizes[f"stage{stage}_num_blocks"] = [1] * stage
         sizes[f"stage{stage}_num_channels"] = [4, 8, 8, 16][:stage]
-    return FCN(CLASSES, HRNet(**sizes))
+    return HRNet(**sizes)
+
+
+def hrnet():
+    from paddleseg.models import FCN
+
+    return FCN(CLASSES, _small_hrnet())
+
+
+def _without_dropout(model):
+    for layer in model.sublayers():
+        if isinstance(layer, nn.Dropout | nn.Dropout2D):
+            layer.p = 0.0  # no argument sets it
+    return model
+
+
+def ocrnet():
+    from paddleseg.models import OCRNet
+
+    return _without_dropout(OCRNet(CLASSES, _small_hrnet(), [0], 16, 8))
+
+
+def emanet():
+    from paddleseg.models import EMANet
+
+    # The auxiliary head takes only 1024 channels.
+    return _without_dropout(EMANet(CLASSES, _small_hrnet(), (0, 0), 16, 16, 4, enable_auxiliary_loss=False))
 
 
 def labelled(height, width, rng):
@@ -56,10 +82,10 @@ def cross_entropy(model, batch):
     return sum(losses)
 
 
-def library_loss(name):
+def library_loss(name, **settings):
     from paddleseg.models import losses
 
-    criterion = getattr(losses, name)()
+    criterion = getattr(losses, name)(**settings)
     return lambda model, batch: sum(criterion(logits, batch["label"]) for logits in model(batch["img"]))
 
 
@@ -71,4 +97,13 @@ MODELS = [
     _model("unet", unet, (16, 32), 1e-3, 2.0),
     _model("segformer", segformer, (32, 32), 1e-2, 2.0),
     _model("hrnet", hrnet, (32, 32), 1e-1, 3.0, partial(library_loss, "DiceLoss")),
+    _model(
+        "ocrnet",
+        ocrnet,
+        (32, 32),
+        1e-2,
+        3.0,
+        partial(library_loss, "BootstrappedCrossEntropyLoss", min_K=128, loss_th=1.5),
+    ),
+    _model("emanet", emanet, (32, 32), 1e-2, 3.0, partial(library_loss, "LovaszSoftmaxLoss")),
 ]

@@ -41,3 +41,16 @@ def translation(rng):
     shifted = np.concatenate([np.ones((SAMPLES, 1), "int64"), target[:, :-1]], 1)
     labels = np.where(live, target, IGNORED)
     return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted, "labels": labels}
+
+
+def permuted(rng):
+    """A token sees those before it in a random order, and the last three of that order are predicted."""
+    ids = rng.integers(3, VOCAB, (SAMPLES, LENGTH))
+    order = rng.random(ids.shape).argsort(1)
+    rank, targets = order.argsort(1), order[:, -3:]
+    return {
+        "input_ids": ids,
+        "perm_mask": ((rank[:, :, None] <= rank[:, None]) & (rank[:, None] >= LENGTH - 3)).astype("float32"),
+        "target_mapping": np.eye(LENGTH, dtype="float32")[targets],
+        "labels": np.take_along_axis(ids, targets, 1),
+    }
