@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 from paddle import nn
+from paddle.distributed.fleet.utils import recompute
 from parity import ATOL, RTOL, adamw, assert_same_weights, features, weights_of
 
 from autostrategy import auto
@@ -144,6 +145,51 @@ class WithPyLayer(Net):
 
     def middle(self, h, x):
         return Cube.apply(paddle.tanh(h), self.gain)
+
+
+class Rerun(paddle.autograd.PyLayer):
+    """Its backward calls the layer again, and leaves the weights' gradients in the layer, as reversible nets do."""
+
+    @staticmethod
+    def forward(ctx, x, layer):
+        ctx.x, ctx.layer = x.detach(), layer
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with paddle.enable_grad():
+            ctx.x.stop_gradient = False
+            ctx.layer(ctx.x).backward(grad)
+        return ctx.x.grad
+
+
+class Reversible(Net):
+    regions = 1
+
+    def setup(self):
+        self.inner = Block()
+
+    def middle(self, h, x):
+        return Rerun.apply(h, self.inner)
+
+
+class RecomputesInRegion(Net):
+    regions = 1
+
+    def setup(self):
+        self.inner, self.other = Block(), Block()
+
+    def middle(self, h, x):
+        h = recompute(self.inner, h * paddle.to_tensor(np.sign(x.numpy()[:, :1])))
+        return recompute(self.other, h, use_reentrant=False)
+
+
+class RecomputesInGraph(Net):
+    def setup(self):
+        self.inner = Block()
+
+    def middle(self, h, x):
+        return recompute(self.inner, h)
 
 
 class Recurrent(Net):

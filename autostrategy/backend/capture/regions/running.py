@@ -1,8 +1,8 @@
 """Running a region on a micro-batch's tensors, and differentiating it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -66,7 +66,8 @@ class Tape:
         self._region = region
         layers = [layer for _, layer in region.model.layers.values()]
         # Not a method: a cycle would keep the call's tensors until the collector runs.
-        self._lender = Lender(layers, region.model.weight_of, partial(_absent, region))
+        self._lacking: list[MissError] = []
+        self._lender = Lender(layers, region.model.weight_of, partial(_absent, region, self._lacking))
         self._loans: dict[Part, list[Loan | None]] = {}
         self._results: dict[Part, list[Tensor]] = {}
         self._calls: Counter[int] = Counter()
@@ -141,21 +142,26 @@ class Tape:
         self._call.parent = getcurrent()
         with (
             nullcontext() if region.mode == "train" else region.model.in_mode(region.mode),
-            self._lender.lending(),
+            self._lending(),
             holding(region.inherits, self._inherited),
             replaced([(paddle.nn.Layer, "__call__", lambda *args, **kwargs: self._layer(*args, **kwargs))]),
             executor.seeded(seed),
             fetches.collected() as fetched,
             paddle.set_grad_enabled(self._tracks_gradients),
         ):
-            for place, key in (each for part in self._loans for each in part.loose):
-                self._lender.lend_loose(place, key)
             try:
                 callee, gave = self._call.switch(taken)
             except Exception as error:
                 raise ModelError(f"{Stack.raising(error).line or region.cause.line}: {words_of(error)}") from error
             self._tracks_gradients = paddle.is_grad_enabled()
         return callee, (gave, fetched)
+
+    @contextmanager
+    def _lending(self) -> Iterator[None]:
+        with self._lender.lending():
+            for place, key in (each for part in self._loans for each in part.loose):
+                self._lender.lend_loose(place, key)
+            yield
 
     def _layer(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
         self._calls[id(layer)] += 1
@@ -180,10 +186,14 @@ class Tape:
         flowing = [index for index in grads if index < len(results) and not results[index].stop_gradient]
         if flowing:
             starts = [tensors.cast(grads[index], part.results[index].dtype) for index in flowing]
+            # The tensors that the call holds across a compiled layer are differentiated once for each part.
+            ends, retains = [results[index] for index in flowing], len(self._region.parts) > 1
             try:
-                # The tensors that the call holds across a compiled layer are differentiated once for each part.
-                paddle.autograd.backward([results[index] for index in flowing], starts, len(self._region.parts) > 1)
+                with self._lending():  # a PyLayer's backward may call layers, as a library's recompute does
+                    paddle.autograd.backward(ends, starts, retains)
             except Exception as error:
+                if self._lacking:
+                    raise self._lacking[0] from None
                 line = Stack.raising(error).line or self._region.cause.line
                 raise ModelError(f"{line}: its backward pass failed: {words_of(error)}") from error
         for each, loans in self._loans.items():
@@ -198,8 +208,10 @@ class Tape:
         return paddle.zeros_like(loan.leaf) if loan else tensors.full([1], 0, "float32")
 
 
-def _absent(region: Region, weight: Weight) -> Tensor:
-    raise MissError(Miss("weight", region.cause.line, region.sites, weight.name))
+def _absent(region: Region, lacking: list[MissError], weight: Weight) -> Tensor:
+    """Paddle's backward pass would turn the error into one of its own, so it is listed too."""
+    lacking.append(MissError(Miss("weight", region.cause.line, region.sites, weight.name)))
+    raise lacking[-1]
 
 
 def _gradient(loan: Loan | None) -> Tensor | None:
