@@ -104,7 +104,7 @@ class Agreement:
         misses = [Miss(*miss) for rank, _ in ranks for miss in rank]
         error = next((text for _, text in ranks if text), None)
         if not misses and not error:
-            self._share_generators()
+            self._align_generators()
             return True
         trial.undo()
         if not misses:
@@ -115,7 +115,7 @@ class Agreement:
             self._compiler.forget_layout()  # a new region may not fit the cuts and the splits
         return False
 
-    def _share_generators(self) -> None:
+    def _align_generators(self) -> None:
         """Ranks that read one dataset must go on with the same random numbers, whichever stage has drawn some."""
         graph, axes = self._plans[0].graph, self._axes
         stages = [graph.schedule.owner(ops[0].stage) for region, ops in regions_of(graph).items() if region.is_stateful]

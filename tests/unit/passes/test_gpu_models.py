@@ -160,6 +160,23 @@ def test_a_branch_on_a_low_precision_result_is_followed():
     np.testing.assert_allclose(engine.step(x), 2 * nn.functional.silu(paddle.full([], -2.0)).item(), rtol=2**-8)
 
 
+class OnHost(nn.Linear):
+    def forward(self, x):
+        y = nn.functional.silu(x.astype(self.weight.dtype) @ self.weight * float(x.numpy().max()))
+        return y.astype("float32").mean()
+
+
+def test_an_eager_region_with_low_precision_weights_is_planned_and_trains():
+    model, plain = (OnHost(2, 2, nn.initializer.Constant(0.5), False) for _ in range(2))
+    x = np.array([[1, 2]], "float32")
+    engine = auto.Engine(model.to(dtype="bfloat16"), None, paddle.optimizer.SGD(0.25, parameters=model.parameters()))
+    assert re.search(r"eager_region_grad.*bf16\[2, 2\]", engine.dry_run(x, device="gpu"))
+    engine.step(x)
+    plain(paddle.to_tensor(x)).backward()
+    found = paddle.to_tensor(engine.state_dict()["weight"]).astype("float32")
+    np.testing.assert_allclose(found, plain.weight - 0.25 * plain.weight.grad, atol=2**-7)
+
+
 def normalized(norm):
     return nn.Sequential(nn.Conv2D(3, 4, 3), norm(4), nn.Flatten(), nn.Linear(16, 5))
 

@@ -22,6 +22,7 @@ from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
 from autostrategy.backend.capture.regions.running import Loan, kept_copy
 from autostrategy.backend.capture.regions.trees import Tree, flattened
+from autostrategy.backend.capture.regions.widening import widening
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Value
@@ -141,7 +142,8 @@ class Probe:
 
     @contextmanager
     def _eagerly(self) -> Iterator[None]:
-        with self._program.eagerly(self), self._lender.lending(), counting(self._part):
+        weights = self.region.model.weights.values()
+        with self._program.eagerly(self), self._lender.lending(), widening(weights), counting(self._part):
             for place, key in (each for part in self.region.parts for each in part.loose):
                 self._lender.lend_loose(place, key)
             yield

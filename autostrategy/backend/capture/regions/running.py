@@ -18,6 +18,7 @@ from autostrategy.backend.capture.python_state import holding
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Part, Region
 from autostrategy.backend.capture.regions.trees import flattened
+from autostrategy.backend.capture.regions.widening import widening
 from autostrategy.backend.lower import executor
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
@@ -158,7 +159,7 @@ class Tape:
 
     @contextmanager
     def _lending(self) -> Iterator[None]:
-        with self._lender.lending():
+        with self._lender.lending(), widening(self._region.model.weights.values()):
             for place, key in (each for part in self._loans for each in part.loose):
                 self._lender.lend_loose(place, key)
             yield
