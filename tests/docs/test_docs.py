@@ -44,6 +44,14 @@ SMALL_MODELS = {
 LAUNCHES = [each for each in manual.commands() if each.page == README and re.search("--nproc.* train.py", each.text)]
 
 
+class LanguageModel(nn.Embedding):
+    def __init__(self):
+        super().__init__(5, 5)
+
+    def forward(self, input_ids, attention_mask, labels):
+        return nn.functional.cross_entropy(super().forward(input_ids) * attention_mask.unsqueeze(-1), labels)
+
+
 def each_of(snippets):
     return pytest.mark.parametrize("snippet", snippets, ids=str)
 
@@ -126,10 +134,13 @@ def test_python_runs(snippet, reader):
     names |= {"model": model, "loss": TASK.loss, "optimizer": adamw(model), "metrics": paddle.metric.Accuracy()}
     names |= {name: list(zip(inputs, labels)) for name in ("dataset", "train_data", "valid_data")}
     names |= {"inputs": inputs, "labels": labels, "x": inputs, "y": labels}
+    if "language_model" in snippet.text:
+        model, ids = LanguageModel(), labels.reshape(8, 8)
+        names |= {"language_model": model, "optimizer": adamw(model), "ids": ids, "mask": np.ones((8, 8), "float32")}
     if "engine." in snippet.text and "engine = " not in snippet.text:
         names["engine"] = engine_for(TASK, strategy, adamw)
         names["engine"].step(inputs, labels)
-    Path("block.py").write_text(snippet.text)  # Paddle traces a model from its source
+    Path("block.py").write_text(snippet.text)
     runpy.run_path("block.py", names, "__main__")
 
 
@@ -149,7 +160,7 @@ class Fragment(nn.Layer):
 @each_of([block for block in blocks("python") if "self." in block.text and "class " not in block.text])
 def test_a_part_of_a_forward_compiles(snippet, reader):
     Path("block.py").write_text(LAYER.format(textwrap.indent(snippet.text, 8 * " ")))
-    task = Task(runpy.run_path("block.py", {"auto": auto, "nn": nn})["Fragment"], None, nn.MSELoss())
+    task = Task(runpy.run_path("block.py", {"auto": auto, "nn": nn, "paddle": paddle})["Fragment"], None, nn.MSELoss())
     batch = np.zeros((4, 6, 8), "float32")
     assert "matmul" in engine_for(task, {"mesh": {"dp": 2, "mp": 2}}).dry_run(batch, batch, world_size=4)
 

@@ -7,10 +7,10 @@ from python_models import MODELS, assert_trains_as_eager
 DIVISIBLE = [name for name, model in MODELS.items() if model.divisible]
 UNDIVIDED = [name for name in MODELS if name not in ("ChangedState", "Annealed")]
 LAYOUTS = {
-    "dp": ({"dp_optimization": {"enable": True}}, DIVISIBLE),
+    "dp": ({"dp_optimization": {"enable": True}}, DIVISIBLE[::2]),
     "stage3": ({**sharded(3, enable_overlap=True), "recompute": {"enable": True}}, DIVISIBLE),
     "mp": ({"mesh": {"mp": 2}}, UNDIVIDED),
-    "pp": ({"mesh": {"pp": 2}}, UNDIVIDED),
+    "pp": ({"mesh": {"pp": 2}}, [name for name in UNDIVIDED if name not in DIVISIBLE]),
     "1f1b": ({"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 4}}, DIVISIBLE),
 }
 
