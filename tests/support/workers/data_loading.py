@@ -136,18 +136,11 @@ def a_sample_that_fails_stops_every_rank_with_its_error(num_workers, error):
 
 
 @case(2)
-def the_keys_of_the_first_sample_order_the_whole_batch():
-    def samples(flipped):
-        return [{"y": -x, "x": x} if flipped and index % 8 else {"x": x, "y": -x} for index, x in enumerate(X)]
-
-    def trained(data):
-        paddle.seed(0)
-        model = paddle.nn.Linear(7, 7)
-        engine = auto.Engine(model, paddle.nn.MSELoss(), sgd(model))
-        engine.fit(data, batch_size=8, verbose=0)
-        return engine.state_dict()
-
-    assert_identical(trained(samples(True)), trained(samples(False)))
+def keys_in_another_order_on_one_rank_are_refused_on_all():
+    data = [{"y": -x, "x": x} if index % 8 > 3 else {"x": x, "y": -x} for index, x in enumerate(X)]
+    model = paddle.nn.Linear(7, 7)
+    with pytest.raises(auto.ModelError, match="keep them in one order"):
+        auto.Engine(model, paddle.nn.MSELoss(), sgd(model)).fit(data, batch_size=8, verbose=0)
 
 
 if __name__ == "__main__":
