@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
 
 import numpy as np
 
+from autostrategy.backend.capture.calling import WRITE
+from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.compiler import trained as trained_weights
-from autostrategy.compiler.division import obstacle
-from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled, undivided
+from autostrategy.compiler.batch.denominators import with_denominators
+from autostrategy.compiler.batch.divider import Divider
+from autostrategy.compiler.micro_batches import BatchSplit, MicroBatch, underfilled
 from autostrategy.compiler.pass_manager import Context, Pass, PassManager, passes_for
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.plan_cache import PlanCache, fits
@@ -21,6 +23,7 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import STORE
+from autostrategy.graph.primitives.batch import POST
 from autostrategy.graph.primitives.python import CONDITIONAL, regions_of
 from autostrategy.strategy import Strategy
 from autostrategy.utils.garbage_collection import collector_paused
@@ -62,7 +65,7 @@ class Compiler:
         self._written: frozenset[str] = frozenset()
         self._moments = optimizer.moments() if optimizer else {}
         self.plans = PlanCache(may_fall_back=strategy.eager_regions, is_split=self.mesh.size > self.mesh.dp)
-        self._obstacle = lru_cache(partial(obstacle, trace=self._forward))
+        self._divider = Divider(model, strategy, self.batch_split, self._forward, note)
 
     def follow_optimizer(self) -> None:
         """Each update reads the optimizer's numbers. Plans depend only on its weights, and on the moments they have."""
@@ -96,23 +99,13 @@ class Compiler:
         """What to compile for the largest micro-batch, and every dp rank's micro-batches."""
         self.follow_optimizer()
         self.plans.next_batch()
-        micro_batches = self.batch_split.micro_batches(shares)
+        with collector_paused():
+            request, micro_batches = self._divider.divide(Request(mode, tuple(specs), outputs=outputs), shares)
         if mode == "train" and (text := underfilled(self.mesh.pp, len(micro_batches[0]))):
             self.context.note(text)
         if mode == "train" and (text := _rounded_sum(self.strategy, len(micro_batches[0]))):
             self.context.note(text)
-        given = Request(mode, tuple(specs), outputs=outputs)
-        request = given.undoubted()
-        if len(micro_batches) * len(micro_batches[0]) == 1:
-            return request, micro_batches
-        if text := self._obstacle(given):
-            if not self.strategy.split_data and len(shares) > 1:
-                raise ModelError(f"the ranks' batches cannot be taken for parts of one: {text}; set split_data: true")
-            self.context.note(f"the batch is not divided, so ranks and micro-batches do not share its work: {text}")
-            return request, undivided(shares)
-        return request._replace(is_micro_batch=True).sized(
-            max(micro_batch.size for row in micro_batches for micro_batch in row)
-        ), micro_batches
+        return request, micro_batches
 
     @collector_paused()
     def plan(
@@ -125,33 +118,31 @@ class Compiler:
         key = (request, self.model.condition())
         if history is None and (plan := self.plans.find(key, arrays)):
             return plan
-        graph = self._trace(request, arrays)
-        doubled = partial(self._doubled, request) if request.is_micro_batch else None
+        graph, division = self._divider.graph(request, arrays)
+        graph = self._with_trained(self._accepted(graph))
         steps = [("traced", graph)] if history is not None else []
-        for name, graph in self.manager.steps(graph, replace(self.context, doubled=doubled)):  # noqa: B020
+        for name, graph in self.manager.steps(graph, replace(self.context, division=division)):  # noqa: B020
             if history is not None:
                 steps.append((name, graph))
         if history is not None:
             history += steps
+        _refuse_rounded_writes(graph)
         self.layout = self.layout or graph
-        return self.plans.add(key, Plan(graph))
+        plan = self.plans.add(key, Plan(graph))
+        if plan.rounds and plan.passes > 1:
+            self.context.note(_repeated_work(plan))
+        return plan
 
-    def _forward(self, request: Request, arrays: Sequence[np.ndarray] | None = None) -> Graph:
-        traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs)
+    def _forward(self, request: Request, arrays: Sequence[np.ndarray] | None, view: View) -> Graph:
+        traces, key = {} if self._traces is None else self._traces, (request.mode, request.specs, view)
         graph = traces.get(key)
         if graph is None or not fits(graph, arrays):
-            graph = traces[key] = self.model.trace(*key, arrays)
+            graph = traces[key] = self.model.trace(request.mode, request.specs, arrays, view)
         wanted = {n: out for n, out in graph.outputs.items() if request.outputs or not n.startswith("output")}
-        return dce(graph.replace(outputs=wanted, training=request.mode == "train"))
+        graph = dce(graph.replace(outputs=wanted, training=request.mode == "train"))
+        return with_denominators(graph) if request.mode == "eval" else graph
 
-    def _doubled(self, request: Request) -> Graph | None:
-        try:
-            return self._forward(request.sized(2 * request.samples))
-        except ModelError:
-            return None  # the batch size is fixed
-
-    def _trace(self, request: Request, arrays: Sequence[np.ndarray] | None) -> Graph:
-        graph = self._forward(request, arrays)
+    def _accepted(self, graph: Graph) -> Graph:
         for region in regions_of(graph):
             if not self.strategy.eager_regions:
                 raise ModelError(
@@ -159,11 +150,9 @@ class Compiler:
                     "false; set it to true to run the call eagerly, or write it with Paddle's ops alone"
                 )
             self.context.note(f"{region.cause}, so the call around it runs eagerly; a dry run shows what that costs")
-        for guard in graph.assumes.guards if graph.assumes and request.is_micro_batch else ():
-            self.context.note(
-                f"{guard.stack.line}: Python asks for a tensor's value, and gets that of one micro-batch at a time; "
-                "if the answer depends on several samples, the result can differ from one device's"
-            )
+        return graph
+
+    def _with_trained(self, graph: Graph) -> Graph:
         written = self._written | {graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}
         reached, trained, waiting = self._reached, self._trained, frozenset[str]()
         if graph.training:
@@ -192,6 +181,24 @@ class Compiler:
             raise ModelError("training needs an optimizer; pass one to auto.Engine")
         weights = self.model.weights
         return {name for name in self.optimizer.hyperparams if name in weights and not weights[name].frozen}
+
+
+def _refuse_rounded_writes(graph: Graph) -> None:
+    for name, output in graph.outputs.items() if graph.storage.masters else ():
+        if name.startswith(WRITE):
+            raise ModelError(
+                f"{graph.producers[output.value].source or 'the model'}: forward writes to {name.removeprefix(WRITE)}, "
+                "which would round its master weight in every update; write between updates, or set amp.level: o1"
+            )
+
+
+def _repeated_work(plan: Plan) -> str:
+    posts = (op for each, _ in reversed(plan.rounds) for op in each.graph.ops if op.impl is POST)
+    line = next((op.source for op in posts if op.role == "forward" and op.source), "the model")
+    return (
+        f"{line}: this needs all micro-batches first, so each runs {plan.passes} times; whole_batch_loss: false would "
+        "run it once, as a batch by itself"
+    )
 
 
 def _rounded_sum(strategy: Strategy, micro_batches: int) -> str | None:

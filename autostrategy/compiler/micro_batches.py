@@ -1,5 +1,6 @@
 """Dividing one update's batch over the data-parallel ranks, and then into micro-batches."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -23,6 +24,7 @@ class MicroBatch(NamedTuple):
     size: int
     real: bool
     group: tuple[int, int]  # micro-batches of one group are averaged, and groups are summed
+    whole: int = 0  # the samples of its group, on all ranks
 
 
 def even(total: int, parts: int) -> list[int]:
@@ -31,7 +33,7 @@ def even(total: int, parts: int) -> list[int]:
 
 def undivided(shares: Sequence[int]) -> list[list[MicroBatch]]:
     """The first rank runs the whole batch at once."""
-    return [[MicroBatch(0, sum(shares), rank == 0, (0, 0))] for rank in range(len(shares))]
+    return [[MicroBatch(0, sum(shares), rank == 0, (0, 0), sum(shares))] for rank in range(len(shares))]
 
 
 def underfilled(stages: int, micro_batches: int) -> str | None:
@@ -65,6 +67,9 @@ class BatchSplit:
             (strategy.mesh.pp or pipeline.pp_degree) * pipeline.vpp_degree if pipelined else 1,
         )
 
+    def divides(self, shares: Sequence[int]) -> bool:
+        return len(shares) > 1 or min(shares[0], self.merges * self._steps(shares[0])) > 1
+
     def micro_batches(self, shares: Sequence[int]) -> list[list[MicroBatch]]:
         """For ranks that have these many samples, the same number of micro-batches each."""
         largest = max(shares)
@@ -73,13 +78,23 @@ class BatchSplit:
         sizes = {share: self._sizes(share, steps) for share in set(shares)}
         smallest = min(size for row in sizes.values() for size in row.values())
 
+        @cache
+        def totals(share: int | None) -> Counter[int]:
+            """The samples of each merge step that is averaged by itself: on one rank, or on all."""
+            found: Counter[int] = Counter()
+            for each, ranks in Counter(shares if share is None else [share]).items():
+                for (merge, _), size in sizes[each].items():
+                    found[0 if self.average_merges else merge] += size * ranks
+            return found
+
         @cache  # the ranks' shares have few sizes
         def row(share: int, summed_rank: int) -> list[MicroBatch]:
             micro_batches, start = [], 0
             for merge, step in sizes[largest]:
                 size = sizes[share].get((merge, step), 0)
                 group = (summed_rank, 0 if self.average_merges else merge)
-                micro_batches.append(MicroBatch(start, size or smallest, size > 0, group))
+                whole = totals(None if self.average_ranks else share)[group[1]] or smallest
+                micro_batches.append(MicroBatch(start, size or smallest, size > 0, group, whole))
                 start += size
             return micro_batches
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.compiler.batch.division import Division
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Value, Variable
@@ -34,8 +35,7 @@ class Context:
     mesh: Mesh = field(default_factory=Mesh)
     device: str = "cpu"
     optimizer: Optimizer | None = None
-    # Traces the model for twice the samples; gives None if it cannot. Unset where the batch is not split.
-    doubled: Callable[[], Graph | None] | None = None
+    division: Division | None = None  # unset where the batch is not divided
     note: Callable[[str], None] = print  # tells the user, once
     where: Callable[[str], str] = str  # a strategy field's name, after its file and line
     decisions: dict[str, Any] = field(default_factory=dict)

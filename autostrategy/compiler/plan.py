@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from autostrategy.backend.lower.templates import takes_seed
+from autostrategy.compiler.rounds import Round, rounds_of
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Op, Value
+from autostrategy.graph.analysis import flops
 
 # A program holds its inputs until it ends, and frees its own tensors late, on another thread. So it ends once
 # this much is dead, and hands its large tensors to the frame, which frees them at once.
@@ -67,8 +69,16 @@ class Plan:
         return [op for op in self._update if op.bucket is None or chunks & set(op.bucket.stages)]
 
     @cached_property
-    def prelude(self) -> Routine | None:
-        return Plan(self.graph.prelude).routine("forward", 0) if self.graph.prelude else None
+    def rounds(self) -> "list[tuple[Round, Plan]]":
+        """What runs, one after another, for all micro-batches. Empty if that is just this plan."""
+        return [(each, Plan(each.graph)) for each in rounds_of(self.graph)]
+
+    @cached_property
+    def passes(self) -> int:
+        """How many rounds run most of the model."""
+        forward = sum(flops(op) for op in self.graph.ops if op.role == "forward")
+        graphs = (each.graph for each, _ in self.rounds if not each.is_whole)
+        return max(sum(2 * sum(map(flops, graph.ops)) > forward for graph in graphs), 1)
 
     def _connect(self) -> None:
         """A value that a later stage reads is handed on by every stage between."""

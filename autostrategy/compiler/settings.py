@@ -22,6 +22,7 @@ _CORE = (
     "seed",
     "timeout",
     "eager_regions",
+    "whole_batch_loss",
     "mesh.dp",
     "gradient_merge",
     "fused_passes",

@@ -24,14 +24,16 @@ class Preview:
         request, self.micro_batches = compiler.request(mode, specs, shares, outputs=mode == "predict")
         with modes.eager():
             largest = compiler.plan(request, history)
-            sizes = {micro_batch.size for row in self.micro_batches for micro_batch in row} - {request.samples}
-            self._plans = {size: compiler.plan(request.sized(size)) for size in sizes} | {request.samples: largest}
-        self._estimator = cache(lambda sizes: Estimator([self._plans[size] for size in sizes], self.mesh))
+            kinds = {(each.size, each.whole): each for row in self.micro_batches for each in row}
+            requests = {kind: request.of(each) for kind, each in kinds.items()}
+            self._plans = {kind: largest if own == request else compiler.plan(own) for kind, own in requests.items()}
+        self._estimator = cache(lambda kinds: Estimator([self._plans[kind] for kind in kinds], self.mesh))
 
     def estimator(self, rank: int) -> Estimator:
         return self._estimator(
-            tuple(micro_batch.size for micro_batch in self.micro_batches[self.mesh.index(rank, DATA)])
+            tuple((each.size, each.whole) for each in self.micro_batches[self.mesh.index(rank, DATA)])
         )
 
     def plan(self, rank: int) -> Plan:
-        return self._plans[self.micro_batches[self.mesh.index(rank, DATA)][0].size]
+        first = self.micro_batches[self.mesh.index(rank, DATA)][0]
+        return self._plans[first.size, first.whole]

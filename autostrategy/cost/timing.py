@@ -56,7 +56,22 @@ class Timing:
         parts = [self._stage(stage) for stage in range(self._mesh.pp)]
         # All ranks meet for the gradient norm.
         self.seconds = max(ready for _, ready, _ in parts) + max(rest for _, _, rest in parts)
+        extra = [self._earlier_rounds(stage) for stage in range(self._mesh.pp)]
+        self.seconds += max(extra)
+        parts = [(times._replace(compute=times.compute + more), *rest) for (times, *rest), more in zip(parts, extra)]
         self.stages = [times._replace(idle=max(self.seconds - sum(times), 0.0)) for times, _, _ in parts]
+
+    def _earlier_rounds(self, stage: int) -> float:
+        """The plans' own routines have every op once, and these rounds run some again."""
+        return sum(
+            self._run(own.routine(role, chunk), stage, False).length
+            for plan in self._estimator.plans
+            if plan.passes > 1
+            for each, own in plan.rounds
+            if not each.is_main and not each.is_whole
+            for chunk in own.chunks(stage)
+            for role in ("forward", "backward")
+        )
 
     def _duration(self, action: Action) -> float:
         if action.peer is None:

@@ -6,23 +6,24 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from autostrategy.backend.capture.assumptions import Assumptions
-from autostrategy.backend.capture.ladder import Miss
+from autostrategy.backend.capture.ladder import Miss, View
 from autostrategy.backend.state import snapshots
 from autostrategy.compiler.compiler import Compiler
 from autostrategy.compiler.plan import Plan
 from autostrategy.errors import ModelError
 from autostrategy.graph.ir import STORE
 from autostrategy.graph.mesh import DATA, REPLICA, SHARD, WORLD
+from autostrategy.graph.primitives.batch import RANK_SUM, joins_batch
 from autostrategy.graph.primitives.python import CONDITIONAL, may_miss, regions_of
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.trial import Trial
 
 _WHAT = "the comparison of the branches that the model took"
-_traits: "WeakKeyDictionary[Plan, tuple[str, bool, bool]]" = WeakKeyDictionary()
+_traits: "WeakKeyDictionary[Plan, tuple[str, bool, bool, str]]" = WeakKeyDictionary()
 
 
-def _traits_of(plan: Plan) -> tuple[str, bool, bool]:
-    """A digest of what all micro-batches and dp ranks must share, whether it has branches, and if it may miss."""
+def _traits_of(plan: Plan) -> tuple[str, bool, bool, str]:
+    """A digest of what all micro-batches share, whether it has branches and may miss, and one of where they meet."""
     if plan not in _traits:
         graph = plan.graph
         collectives = (op for op in graph.ops if op.mesh_axis in (DATA, SHARD, REPLICA) and op.bucket)
@@ -36,13 +37,19 @@ def _traits_of(plan: Plan) -> tuple[str, bool, bool]:
                 (name, output.value.shape if name in summed else output.combine)
                 for name, output in graph.outputs.items()
             ],
-            graph.prelude and [output.value.shape for output in graph.prelude.outputs.values()],
         )
+        joins = [
+            (op.kind, op.role, op.stage, op.once, op.attrs["_number"], op.result.shape, op.result.dtype)
+            for op in graph.ops
+            if (joins_batch(op) or op.impl is RANK_SUM) and op.attrs["axis"]
+        ]
+        fed = sorted(feed.number for feed in graph.feeds.values() if feed.whole and feed.kind == "batch")
         misses = may_miss(graph)
         _traits[plan] = (
             hashlib.sha1(repr(shared).encode()).hexdigest(),
             misses or bool(graph.assumes and graph.assumes.guards),
             misses,
+            hashlib.sha1(repr((joins, fed, len(plan.rounds))).encode()).hexdigest() if joins or fed else "",
         )
     return _traits[plan]
 
@@ -54,11 +61,13 @@ class Agreement:
         """`is_placed` says whether this rank's state lies as the plans expect it."""
         self._compiler, self._axes, self._plans = compiler, axes, list(dict.fromkeys(plans))
         self._assumes: Assumptions = plans[0].graph.assumes
-        digests, branches, misses = zip(*map(_traits_of, self._plans))
+        digests, branches, misses, _ = zip(*map(_traits_of, self._plans))
         is_stale = (
             any(plan.graph.buckets is not compiler.layout.buckets for plan in self._plans) if compiler.layout else True
         )
-        ranks = self._exchange([sorted(set(digests)), any(branches), any(misses), is_placed, is_stale])
+        meetings = hashlib.sha1(repr([_traits_of(plan)[3] for plan in plans]).encode()).hexdigest()
+        ranks = self._exchange([sorted(set(digests)), any(branches), any(misses), is_placed, is_stale, meetings])
+        self._meet = all(rank[5] == meetings for rank in ranks)
         self._differ = any(rank[1] for rank in ranks) and len({digest for rank in ranks for digest in rank[0]}) > 1
         self.may_miss = any(rank[2] for rank in ranks)
         self._is_uneven = len({rank[3] for rank in ranks}) > 1 or any(rank[4] for rank in ranks)
@@ -68,12 +77,24 @@ class Agreement:
 
     def can_run(self) -> bool:
         """If not, the next plans will be closer to it."""
-        if self._differ:
+        if (self._differ or not self._meet) and not self._learn_from_others():
             self._reconcile()
-        if self._differ or self._is_uneven:
+        if self._differ or not self._meet or self._is_uneven:
             self._compiler.forget_layout()
             return False
         return True
+
+    def _learn_from_others(self) -> bool:
+        """Ranks that lack each other's samples may have traced the whole batch differently."""
+        ladder = self._assumes and self._assumes.ladder
+        if ladder and ladder.view is View.WHOLE and ladder.merge(self._exchange(ladder.shared())):
+            return True
+        if not self._meet and not self._differ:
+            raise ModelError(
+                "the loss needs tensors of the whole batch, but the ranks' batches differ in shape or take other "
+                "branches; pad all ranks' batches alike, or set whole_batch_loss: false"
+            )
+        return False
 
     def _reconcile(self) -> None:
         own = [

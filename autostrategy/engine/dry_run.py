@@ -71,9 +71,9 @@ class DryRun(Preview):
         model, optimizer, passes = session.model, session.optimizer, session.passes
         compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)
         self.history: list[tuple[str, Graph]] = []
-        super().__init__(compiler, mode or ("train" if session.optimizer else "eval"), batch.specs, self.history)
-        if len(self.micro_batches) * len(self.micro_batches[0]) > 1:
+        if compiler.batch_split.divides([batch.samples] * compiler.mesh.dp):
             batch.check_rows()
+        super().__init__(compiler, mode or ("train" if session.optimizer else "eval"), batch.specs, self.history)
 
     @property
     def notes(self) -> list[str]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 
 from autostrategy.backend.lower import executor
-from autostrategy.compiler.plan import Routine
+from autostrategy.compiler.plan import Plan, Routine
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph import Graph
 from autostrategy.graph.mesh import DATA, PIPELINE
@@ -60,10 +60,23 @@ def _program(run: DryRun, pir: bool) -> Iterator[str]:
     graph, printer = plan.graph, run.printer
     place = ", ".join(f"{axis}={run.mesh.index(rank, axis)}" for axis in run.mesh.shown_axes)
     title = f"# rank {rank} of {run.mesh.size} ({place})"
-    if plan.prelude and graph.prelude:
-        yield f"{title}, totals over the whole batch"
-        yield from printer.graph(graph.prelude)
-        yield ""
+    if not plan.rounds:
+        yield from _routines(run, plan, stage, title, pir)
+    for number, (each, own) in enumerate(plan.rounds, 1):
+        scope = "once" if each.is_whole else "for each micro-batch"
+        yield from _routines(run, own, stage, f"{title}, round {number} of {len(plan.rounds)} ({scope})", pir)
+    held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
+    yield f"{title}, update"
+    yield from printer.ops(graph, plan.update(stage))
+    yield ""
+    for bucket in held:
+        names = [show_name(member.name) for member in bucket.members]
+        listed = ", ".join(names) if len(names) < 3 else f"{len(names)} weights, {names[0]} to {names[-1]}"
+        yield f"# {bucket}: {bucket.numel} x {bucket.dtype}{'' if bucket.trainable else ', frozen'}: {listed}"
+
+
+def _routines(run: DryRun, plan: Plan, stage: int, title: str, pir: bool) -> Iterator[str]:
+    graph, printer = plan.graph, run.printer
     for chunk in plan.chunks(stage):
         for role, ahead in (("forward", 1), ("backward", -1), ("weight", 0)):
             routine = plan.routine(role, chunk)
@@ -75,14 +88,6 @@ def _program(run: DryRun, pir: bool) -> Iterator[str]:
                 yield from (f"send({printer.name(graph, v)}, stage={chunk + ahead})" for v in routine.gives)
                 yield from (f"return {show_name(n)} = {printer.name(graph, v)}" for n, v in routine.reports.items())
                 yield ""
-    held = [bucket for bucket in graph.buckets if stage in graph.owners(bucket)]
-    yield f"{title}, update"
-    yield from printer.ops(graph, plan.update(stage))
-    yield ""
-    for bucket in held:
-        names = [show_name(member.name) for member in bucket.members]
-        listed = ", ".join(names) if len(names) < 3 else f"{len(names)} weights, {names[0]} to {names[-1]}"
-        yield f"# {bucket}: {bucket.numel} x {bucket.dtype}{'' if bucket.trainable else ', frozen'}: {listed}"
 
 
 def _pir(run: DryRun, graph: Graph, routine: Routine) -> Iterator[str]:

@@ -54,7 +54,8 @@ def same_setup(group: Group, strategy: Strategy, model: Model, optimizer: Optimi
 
 def same_graph(group: Group, graph: Graph) -> None:
     facts = {f"op {index}": f"{op.kind} in {op.layer or 'the model'}" for index, op in enumerate(graph.ops)}
-    feeds = {f"feed {index}": (value.shape, value.dtype) for index, value in enumerate(graph.feeds)}
+    feeds: dict[str, Any] = {f"feed {index}": (value.shape, value.dtype) for index, value in enumerate(graph.feeds)}
+    feeds |= {guard.key: guard.value for guard in graph.assumes.guards} if graph.assumes else {}
     if _difference(group, feeds, "feeds"):  # ranks that bring other batches have other ops, on weights that lie alike
         facts = {f"bucket {bucket.number}": str(bucket) for bucket in graph.buckets}
     if found := _difference(group, facts, "programs"):

@@ -7,6 +7,7 @@ import numpy as np
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.calling import TERM
 from autostrategy.backend.capture.tracer import LayerModel
+from autostrategy.compiler.batch.denominators import ADDEND, COUNT
 from autostrategy.engine import script
 from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch
@@ -51,6 +52,8 @@ class Runner:
         self.session, self.metrics = session, metrics
         self.signature = Signature("train" if session.optimizer else "predict")
         self.terms: list[str] = []  # of the last batch's loss, by their names in its logs
+        # For each of those and the loss, in "eval" mode: its addends, each with what it is a mean over, if known.
+        self.addends: dict[str, list[tuple[float, float | None]]] = {}
         model = session.model
         self._binder = Binder(model, model.caller, session.note) if isinstance(model, LayerModel) else None
 
@@ -89,7 +92,11 @@ class Runner:
             for name, array in results.items()
             if name.startswith(TERM) and array.size == 1
         }
-        self.terms = list(terms)
+        self.terms, self.addends = list(terms), {}
+        for key in (key.removeprefix(ADDEND) for key in results if key.startswith(ADDEND)):
+            name, count = key.partition(":")[2], results.get(COUNT + key)
+            addend = results[ADDEND + key].item(), None if count is None else count.item()
+            self.addends.setdefault(name if name == "loss" else _term_name(name, self.metrics), []).append(addend)
         logs |= {name: float(array.item()) for name, array in terms.items()}
         if mode == "predict":
             logs["outputs"] = {f"out{index}": returned(session, array) for index, array in enumerate(outputs)}

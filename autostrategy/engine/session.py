@@ -11,6 +11,7 @@ import numpy as np
 
 from autostrategy.annotations.seed import manual_seed
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture.calling import WRITE
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.lower import executor
 from autostrategy.backend.state.optimizers import Optimizer
@@ -23,9 +24,10 @@ from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine import rank_checks
 from autostrategy.engine.agreement import Agreement
 from autostrategy.engine.batch import Batch
+from autostrategy.engine.whole_feeds import feeds_of_group, gathered, leaves_fed
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
-from autostrategy.runtime.interpreter import Interpreter
+from autostrategy.runtime.interpreter import Arrays, Interpreter
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.profiler.events import Profiler
@@ -193,18 +195,30 @@ class Session:
         shares = self._shares(batch)
         self.samples = sum(shares)
         self.model.examples = partial(_first_rows, batch)
-        request, micro_batches = self.compiler.request(mode, batch.specs, shares, outputs)
-        if request.is_micro_batch:
+        if self.compiler.batch_split.divides(shares):
             batch.check_rows()
+        request, micro_batches = self.compiler.request(mode, batch.specs, shares, outputs)
         own, rows = micro_batches[self.axes.data_rank], self._rows(batch, micro_batches)
-        if not request.is_micro_batch:
+        if request.split is None:
             self.plan = self.compiler.plan(request, arrays=rows(own[0]))
             return micro_batches, [self.plan]
-        if self.compiler.layout is None and own[0].size != request.samples:
+        if self.compiler.layout is None and request.of(own[0]) != request:
             self.compiler.plan(request)  # every rank compiles the largest micro-batch first, to place the weights alike
-        plans = [self.compiler.plan(request.sized(each.size), arrays=rows(each)) for each in own]
+        plans = [self.compiler.plan(request.of(each), arrays=rows(each)) for each in own]
         self.plan = plans[0]
         return micro_batches, plans
+
+    def _arrays(self, batch: Batch, micro_batches: list[list[MicroBatch]], plans: Sequence[Plan]) -> Arrays:
+        """Every rank must call it, as one may lack samples that its plans read."""
+        whole = batch
+        if self.axes.mesh.dp > 1 and not (self.strategy.split_data and batch.is_whole):
+            feeds = (feed for plan in plans for feed in plan.graph.feeds.values())
+            leaves = leaves_fed(batch, {feed.number for feed in feeds if feed.kind == "batch" and feed.whole})
+            if is_undivided := micro_batches[0][0].size == self.samples and not batch.is_whole:
+                leaves = list(range(len(batch.arrays)))
+            whole = gathered(batch, leaves, self.axes.group("dp"), self.samples)
+            batch = whole if is_undivided else batch
+        return Arrays(self._rows(batch, micro_batches), cache(partial(feeds_of_group, whole, micro_batches)))
 
     def _rows(self, batch: Batch, micro_batches: list[list[MicroBatch]]) -> Callable[[MicroBatch], list[np.ndarray]]:
         if len(micro_batches) * len(micro_batches[0]) == 1:
@@ -252,7 +266,8 @@ class Session:
         with ExitStack() as scope:
             scope.enter_context(state.offload_store.deferring())
             scope.enter_context(self.profiler.traced(mode, updates=state.counters.updates))
-            interpreter = Interpreter(state, update, micro_batches, plans, self._rows(batch, micro_batches), trial)
+            arrays, by_samples = self._arrays(batch, micro_batches, plans), self.strategy.whole_batch_loss
+            interpreter = Interpreter(state, update, micro_batches, plans, arrays, trial, by_samples)
             interpreter.forward_backward()
             if trial and not agreement.held(trial, self._batches, self.strategy.eager_regions):
                 for bucket_state in state.buckets.values():
@@ -262,8 +277,18 @@ class Session:
                 update.idle = agreement.idle(trial)
             if assumes := plans[0].graph.assumes:
                 assumes.apply_writes()
+            self._write_weights(plans[0], interpreter, state)
             self._open = _OpenBatch(interpreter, state, update, scope.pop_all())
         return True
+
+    def _write_weights(self, plan: Plan, interpreter: Interpreter, state: State) -> None:
+        """What forward writes to a trainable weight, such as a bound on its norm, takes the way of any other write."""
+        if names := [name for name in plan.graph.outputs if name.startswith(WRITE)]:
+            arrays = interpreter.outputs()
+            for name in names:
+                weight = self.model.weights[name.removeprefix(WRITE)]
+                weight.param.set_value(tensors.cast(tensors.from_numpy(arrays[name]), weight.dtype))
+            state.catch_up()
 
     def update(self) -> dict[str, np.ndarray]:
         """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""

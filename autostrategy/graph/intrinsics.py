@@ -12,6 +12,14 @@ class Intrinsic(Enum):
     EAGER_REGION = auto()
     EAGER_REGION_GRAD = auto()
 
+    BATCH_SUM = auto()
+    BATCH_GATHER = auto()
+    POST = auto()
+    READ = auto()
+    OWN_ROWS = auto()
+    SPREAD_ROWS = auto()
+    SCALE_GRADIENTS = auto()
+
     ALL_REDUCE = auto()
     ALL_GATHER = auto()
     REDUCE_SCATTER = auto()

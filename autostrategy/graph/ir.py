@@ -226,14 +226,15 @@ class Variable:
 class Feed(NamedTuple):
     """A value that the runtime supplies to each micro-batch, on every stage.
 
-    batch: array `number` of the batch. share: this micro-batch's share of the samples. total: output `number` of the
-    prelude, summed over the micro-batches. seed: an int32 for random op `number`, which differs along `axes` too.
-    loss_scale: where backward starts. update: the count of updates so far. rank: this rank's index along its axis.
+    batch: array `number` of the batch. share: this micro-batch's share of the samples. seed: an int32 for random op
+    `number`, which differs along `axes` too. loss_scale: where backward starts. update: the count of updates so far.
+    rank: this rank's index along its axis.
     """
 
     kind: str
     number: int = 0
     axes: tuple[str, ...] = ()
+    whole: bool = False  # an array or a seed of the whole batch, which all micro-batches share
 
 
 class Output(NamedTuple):
@@ -255,8 +256,6 @@ class Graph:
     feeds: Mapping[Value, Feed]
     outputs: Mapping[str, Output]  # "loss", "output0", ..., and "fetch:NAME"
     training: bool = False
-    mixes_samples: bool = False  # so a batch in micro-batches gives another result than a whole one
-    prelude: "Graph | None" = None  # sums over the labels that the loss needs from the whole batch
     storage: StorageConfig = field(default_factory=StorageConfig)
     buckets: tuple[Bucket, ...] = ()
     schedule: Schedule = field(default_factory=Schedule)

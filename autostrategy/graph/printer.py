@@ -26,8 +26,8 @@ def show_type(value: Value | Meta) -> str:
 
 
 def _feed_name(feed: Feed) -> str:
-    number = str(feed.number) if feed.kind in ("batch", "total", "seed") else ""
-    return feed.kind + number + "".join(f"_{axis}" for axis in feed.axes)
+    number = str(feed.number) if feed.kind in ("batch", "seed") else ""
+    return feed.kind + number + "".join(f"_{axis}" for axis in feed.axes) + "_whole" * feed.whole
 
 
 class Printer:

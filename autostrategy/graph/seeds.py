@@ -5,6 +5,7 @@ from collections.abc import Hashable
 
 from autostrategy.graph.ir import Feed, Graph, Op, Value
 from autostrategy.graph.ops import Trait, has
+from autostrategy.graph.primitives.batch import WHOLE
 
 _FIXING = ("is_test", "seed", "fix_seed", "random_u")
 _RATES = ("dropout_prob", "dropout", "dropout_p")
@@ -35,7 +36,7 @@ def seeded(graph: Graph) -> Graph:
             draw = op if op.site is None else (op.site, seen[op.site, op.role])
             if draw not in seeds:
                 seeds[draw], axes = Value((1,), "int32"), _drawn_over(op, graph) if has_shards else ()
-                feeds[seeds[draw]] = Feed("seed", first + len(seeds) - 1, axes)
+                feeds[seeds[draw]] = Feed("seed", first + len(seeds) - 1, axes, WHOLE in op.marks)
             op = op.replace(seed=seeds[draw])
         ops.append(op)
     return graph.replace(ops=tuple(ops), feeds=feeds)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from autostrategy.backend.capture.ladder import View
 from autostrategy.compiler.request import Request
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
@@ -34,23 +35,29 @@ class ModelSummary:
 
     def traced(self, size: int) -> Graph | None:
         """None for a size that a static program does not take."""
-        key, traces = ("train", self._whole.sized(size).specs), self._problem.traces
+        key, traces = ("train", self._whole.sized(size).specs, View.OWN), self._problem.traces
         if key not in traces and size not in self.failures:
             try:
-                traces[key] = self._problem.model.trace(*key)
+                traces[key] = self._problem.model.trace(*key[:2])
             except ModelError as error:
                 self.failures[size] = error
         return traces.get(key)
 
+    def _needs_all_at_once(self, given: Strategy) -> bool:
+        """Whether micro-batches would run more than once."""
+        merged = {"gradient_merge": {"enable": True, "k_steps": 2}, "whole_batch_loss": given.whole_batch_loss}
+        compiler, samples = self.unannotated.compiler(Strategy(merged), 1, []), 2 * self.request.samples
+        request, _ = compiler.request("train", self.request.sized(samples).specs, [samples])
+        return request.split is None or compiler.plan(request).passes > 1
+
     def _constrained(self, model: Model, graph: Graph, given: Strategy, world_size: int) -> Model:
         mesh = given.mesh
         dp = mesh.dp or max(world_size // (mesh.mp * (mesh.pp or given.pipeline.pp_degree)), 1)
-        micro_batch = self.unannotated.compiler(Strategy(), 1, []).plan(self.request._replace(is_micro_batch=True))
-        if micro_batch.graph.mixes_samples:
-            model = replace(model, dp=frozenset([1]), splits=False)
-            self.notes.append("the model looks across the samples of a batch, so the planner keeps the batch whole")
-        elif any("batch_norm" in op.kind and not op.attrs.get("use_global_stats") for op in graph.ops):
-            model = replace(model, dp=frozenset([1, dp]), splits=False)
+        if self._needs_all_at_once(given):
+            model = replace(model, splits=False)
+            self.notes.append("the model relates the samples of a batch, so the planner adds no micro-batches")
+        if any("batch_norm" in op.kind and not op.attrs.get("use_global_stats") for op in graph.ops):
+            model = replace(model, dp=model.dp if given.sync_batch_norm else frozenset([1, dp]), splits=False)
             self.notes.append("batch norm takes the statistics of a micro-batch, so the planner adds no micro-batches")
         for field in filter(given.changed().__contains__, _PER_DP_RANK):
             model = replace(model, dp=frozenset([dp]))

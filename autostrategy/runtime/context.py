@@ -13,11 +13,13 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import Group
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.graph import Feed, Op, Value
+from autostrategy.graph.primitives.batch import WHOLE
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.trial import Trial
+from autostrategy.runtime.whole_batch import WholeBatch
 
 T = TypeVar("T")
 _REGION_SEEDS = 1 << 30  # above the numbers of any graph's own
@@ -28,12 +30,14 @@ class ExecutionContext:
     state: State
     update: Update | None  # None outside training
     micro_batch: MicroBatch
+    whole: WholeBatch
     micro: int = 0
     is_last: bool = True  # micro-batch of the update
     share: float = 1.0  # of the samples that are averaged with this micro-batch
     rank_share: float = 1.0  # this dp rank's, of all samples
     arrays: Sequence[np.ndarray] = ()
-    totals: Sequence[np.ndarray] = field(default_factory=list)
+    whole_arrays: Callable[[tuple[int, int]], Sequence[np.ndarray]] = lambda group: ()
+    offset: int = 0  # of its samples in the whole batch
     thread: str = "main"
     trial: Trial | None = None
     _parts: dict[Hashable, int] = field(default_factory=dict)
@@ -47,6 +51,10 @@ class ExecutionContext:
         """For the ops that only a training graph has."""
         assert self.update is not None
         return self.update
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self.trial and self.trial.is_lost)
 
     def group(self, axis: str) -> Group:
         return self.axes.group(axis, self.thread)
@@ -67,14 +75,15 @@ class ExecutionContext:
 
     def fed(self, feed: Feed, like: Value) -> Tensor:
         if feed.kind == "batch":
-            return tensors.from_numpy(self.arrays[feed.number])
-        if feed.kind == "total":
-            return tensors.cast(tensors.from_numpy(self.totals[feed.number]), like.dtype)
+            arrays = self.whole_arrays(self.micro_batch.group) if feed.whole else self.arrays
+            return tensors.from_numpy(arrays[feed.number])
         return tensors.full(like.shape, self._number(feed), like.dtype)
 
-    def seed_of(self, part: Hashable) -> int:
-        """For the random ops of an eager region's part, which draw the same when recompute runs it again."""
-        number = _REGION_SEEDS + (self.axes.stage << 20) + self._parts.setdefault(part, len(self._parts))
+    def seed_of(self, op: Op) -> int:
+        """For the random ops of an eager region's part, which draw the same when it is run again."""
+        if WHOLE in op.marks:
+            return int(self._number(Feed("seed", _REGION_SEEDS + int(op.marks[WHOLE]), whole=True)))
+        number = _REGION_SEEDS + (self.axes.stage << 20) + self._parts.setdefault(op.attrs["_part"], len(self._parts))
         return int(self._number(Feed("seed", number)))
 
     def _number(self, feed: Feed) -> float:
@@ -88,7 +97,8 @@ class ExecutionContext:
         if feed.kind == "rank":
             return self.axes.index(*feed.axes)
         part = [self.axes.index(axis) for axis in feed.axes] or [0]
-        words = (counters.seed, counters.updates, self.axes.data_rank, self.micro, *part, feed.number)
+        place = self.micro_batch.group if feed.whole else (self.axes.data_rank, self.micro)
+        words = (counters.seed, counters.updates, *place, *part, feed.number)
         # A run without updates, such as predict, has only its data to tell one batch from the next.
-        batch = 0 if self.update else zlib.crc32(np.ascontiguousarray(self.arrays[0]).data)
+        batch = 0 if self.update or feed.whole else zlib.crc32(np.ascontiguousarray(self.arrays[0]).data)
         return int(np.random.SeedSequence((*words, batch)).generate_state(1)[0]) % (2**31 - 1) + 1  # 0: unseeded

@@ -1,6 +1,9 @@
-"""One batch on this rank: a loop over the schedule's actions, then the update."""
+"""One batch on this rank: rounds of the schedule's actions, then the update."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,7 +11,9 @@ from autostrategy.backend import tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
-from autostrategy.graph.mesh import DATA
+from autostrategy.compiler.rounds import Round
+from autostrategy.graph.mesh import PIPELINE
+from autostrategy.graph.primitives.batch import POST, SCALE_GRADIENTS
 from autostrategy.runtime import routines
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.optim.update import Update
@@ -16,7 +21,15 @@ from autostrategy.runtime.outputs import Outputs
 from autostrategy.runtime.routines import Frame
 from autostrategy.runtime.state.training_state import State
 from autostrategy.runtime.trial import Trial
+from autostrategy.runtime.whole_batch import GroupId, WholeBatch
 from autostrategy.schedule import Action
+
+
+class Arrays(NamedTuple):
+    """The feeds of a micro-batch, and of a whole group of them."""
+
+    own: Callable[[MicroBatch], list[np.ndarray]]
+    whole: Callable[[GroupId], list[np.ndarray]]
 
 
 class Interpreter:
@@ -26,54 +39,74 @@ class Interpreter:
         update: Update | None,
         micro_batches: Sequence[Sequence[MicroBatch]],
         plans: Sequence[Plan],
-        arrays: Callable[[MicroBatch], list[np.ndarray]],
+        arrays: Arrays,
         trial: Trial | None = None,
+        by_samples: bool = True,
     ) -> None:
-        """`micro_batches` are those of every dp rank; `plans` has one plan for each of this rank's."""
-        self._axes, self._profiler, self._plans = state.axes, state.profiler, plans
-        self._training = update is not None
-        self._schedule = plans[0].graph.schedule
-        self._samples: dict[tuple[int, int], int] = {}
-        for micro_batch in (micro_batch for row in micro_batches for micro_batch in row if micro_batch.real):
-            self._samples[micro_batch.group] = self._samples.get(micro_batch.group, 0) + micro_batch.size
-        own, total = micro_batches[self._axes.data_rank], sum(self._samples.values())
-        rank_share = sum(micro_batch.size for micro_batch in own if micro_batch.real) / total
-        self._contexts = [
-            ExecutionContext(
-                state,
-                update,
-                micro_batch,
-                micro,
-                micro == len(own) - 1,
-                self._share(micro_batch),
-                rank_share,
-                arrays(micro_batch),
-                trial=trial,
-            )
-            for micro, micro_batch in enumerate(own)
-        ]
-        self._outputs = Outputs(plans[0], self._axes, {group: n / total for group, n in self._samples.items()})
+        """`micro_batches` are those of every dp rank; `plans` has one plan for each of this rank's.
+
+        Unless they are weighted `by_samples`, the micro-batches of a group count alike.
+        """
+        self._axes, self._profiler, self._update = state.axes, state.profiler, update
+        self._schedule, self._whole = plans[0].graph.schedule, WholeBatch(state.axes, trial)
+        own, samples, counts, offsets = micro_batches[self._axes.data_rank], Counter[GroupId](), Counter[GroupId](), []
+        for rank, row in enumerate(micro_batches):
+            for micro_batch in row:
+                offsets += [samples[micro_batch.group] * micro_batch.real] * (rank == self._axes.data_rank)
+                samples[micro_batch.group] += micro_batch.size * micro_batch.real
+                counts[micro_batch.group] += micro_batch.real
+        rank_share = sum(micro_batch.size for micro_batch in own if micro_batch.real) / samples.total()
+        self._all: list[tuple[Plan, ExecutionContext]] = []
+        for micro, (plan, each, offset) in enumerate(zip(plans, own, offsets)):
+            share = 1.0 if not each.real else each.size / each.whole if by_samples else 1 / counts[each.group]
+            place = micro, micro == len(own) - 1, share, rank_share
+            ctx = ExecutionContext(state, update, each, self._whole, *place, arrays.own(each), arrays.whole, offset)
+            self._all.append((plan, replace(ctx, trial=trial)))
+        self._outputs = Outputs(plans[0], self._axes, {group: n / samples.total() for group, n in samples.items()})
+        self._running, self._reports, self._training = self._all, True, False  # of the current round
         self._frames: dict[tuple[int, int], Frame] = {}
         self._mail: dict[tuple[str, int, int], list[Tensor]] = {}  # by the role and chunk that will take it
 
-    def _share(self, micro_batch: MicroBatch) -> float:
-        return micro_batch.size / self._samples[micro_batch.group] if micro_batch.real else 1.0
-
     def forward_backward(self) -> None:
         """The schedule's actions, which outside training are forward passes alone."""
-        self._count_totals()
+        rounds: dict[int, list[tuple[Round, Plan, ExecutionContext]]] = {}
+        for plan, ctx in self._all:
+            own = plan.rounds or [(Round(plan.graph, is_main=True, is_whole=False), plan)]
+            main = next(index for index, (each, _) in enumerate(own) if each.is_main)
+            for index, each in enumerate(own):
+                rounds.setdefault(index - main, []).append((*each, ctx))
+        for _, members in sorted(rounds.items()):
+            self._round(members)
+        self._whole.commit()
+        plan = self._all[0][0]
+        if self._update and plan.rounds and any(op.impl is SCALE_GRADIENTS for op in plan.rounds[-1][0].graph.ops):
+            stages = self._axes.group(PIPELINE).exchange(self._update.correction, "the divisor of the loss")
+            self._update.correction = next((each for each in stages if each != 1), 1.0)
+
+    def _round(self, members: Sequence[tuple[Round, Plan, ExecutionContext]]) -> None:
+        first, plan, ctx = members[0]
+        is_once = first.is_whole and len(self._outputs.groups) == 1
+        self._running, self._reports = [(plan, ctx) for _, plan, ctx in members], not (is_once and self._axes.data_rank)
+        if is_once:
+            self._running = [(plan, replace(ctx, micro_batch=ctx.micro_batch._replace(real=True), share=1.0))]
+        self._training = self._update is not None and (first.is_main or any(each[0].graph.training for each in members))
         stage = self._axes.stage
-        actions = self._schedule.actions(len(self._contexts), self._training)[stage]
+        actions = self._schedule.actions(len(self._running), self._training)[stage]
         for action in actions:
             with self._profiler.traced(action.kind, chunk=action.chunk, micro_batch=action.micro, peer=action.peer):
                 (self._compute if action.peer is None else self._transfer)(action)
         for peer in {action.peer for action in actions if action.peer is not None and "send" in action.kind}:
             self._axes.link(stage, peer).flush()
+        for group, plan in {ctx.micro_batch.group: plan for plan, ctx in self._running}.items():
+            posts = (op for op in plan.graph.ops if op.impl is POST and self._schedule.owner(op.stage) == stage)
+            if ops := [op.attrs["_of"] for op in posts]:
+                self._whole.join(ops, group, is_alike=is_once)
 
     def update(self) -> None:
         """The optimizer's ops, from the gradients that `forward_backward` left."""
-        frame = Frame(self._plans[0].graph, self._contexts[-1])
-        for op in self._plans[0].update(self._axes.stage):
+        plan = self._all[0][0]
+        frame = Frame(plan.graph, self._all[-1][1])
+        for op in plan.update(self._axes.stage):
             with self._profiler.traced(op.kind, bucket=op.attrs.get("bucket")):
                 routines.run_primitive(op, frame)
 
@@ -83,7 +116,7 @@ class Interpreter:
 
     def _compute(self, action: Action) -> None:
         role, chunk, micro, _ = action
-        plan, ctx = self._plans[micro], self._contexts[micro]
+        plan, ctx = self._running[micro]
         routine = plan.routine(role, chunk)
         if role == "forward":
             self._frames[chunk, micro] = Frame(plan.graph, ctx)
@@ -92,7 +125,7 @@ class Interpreter:
         routines.run(routine, frame)
         if routine.gives:
             self._mail[role, _next(role, chunk), micro] = [frame[value] for value in routine.gives]
-        if ctx.micro_batch.real and not (ctx.trial and ctx.trial.is_lost):
+        if ctx.micro_batch.real and self._reports and not ctx.is_lost:
             for name, value in routine.reports.items():
                 self._outputs.add(name, plan.graph.outputs[name], ctx.micro_batch, tensors.to_numpy(frame[value]))
         for value in routine.frees:
@@ -102,7 +135,7 @@ class Interpreter:
 
     def _transfer(self, action: Action) -> None:
         (direction, role), stage = action.kind.split("_"), self._axes.stage
-        routine = self._plans[action.micro].routine(role, action.chunk)
+        routine = self._running[action.micro][0].routine(role, action.chunk)
         target = _next(role, action.chunk) if direction == "send" else action.chunk
         key, what = (
             (role, target, action.micro),
@@ -115,27 +148,6 @@ class Interpreter:
         elif direction == "recv" and routine.takes:
             self._mail[key] = [tensors.empty(value.shape, value.dtype) for value in routine.takes]
             self._axes.link(action.peer, stage).recv(self._mail[key], what)
-
-    def _count_totals(self) -> None:
-        """Sum what the loss divides by, such as the live labels, over the micro-batches that are averaged."""
-        prelude = self._plans[0].graph.prelude
-        if prelude is None:
-            return
-        shapes = [output.value for output in prelude.outputs.values()]
-        rows = {group: row for row, group in enumerate(sorted(self._samples))}
-        sums = np.zeros((len(rows), sum(value.numel for value in shapes)))
-        for plan, ctx in zip(self._plans, self._contexts):
-            if ctx.micro_batch.real and plan.prelude and plan.graph.prelude:
-                frame = Frame(plan.graph.prelude, ctx)
-                routines.run(plan.prelude, frame)
-                counted = [tensors.to_numpy(frame[value]).ravel() for value in plan.prelude.reports.values()]
-                sums[rows[ctx.micro_batch.group]] += np.concatenate(counted)
-        shared = tensors.from_numpy(sums)
-        self._axes.group(DATA).all_reduce(shared, "the totals that the loss divides by")
-        sums = tensors.to_numpy(shared)
-        for ctx in self._contexts:
-            parts = np.split(sums[rows.get(ctx.micro_batch.group, 0)], np.cumsum([value.numel for value in shapes]))
-            ctx.totals = [part.reshape(value.shape) for part, value in zip(parts, shapes)]
 
 
 def _next(role: str, chunk: int) -> int:

@@ -29,6 +29,10 @@ class MeshGroups:
             self._groups[axis, thread] = self.world.group(self.ranks(axis), thread)
         return self._groups[axis, thread]
 
+    @property
+    def alone(self) -> Group:
+        return self.world.group((self.world.rank,))
+
     def stages(self, stages: Iterable[int]) -> Group:
         """The group of some of the pipeline's ranks."""
         return self.world.group(tuple(self.ranks(PIPELINE)[stage] for stage in sorted(set(stages))))

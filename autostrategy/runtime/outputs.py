@@ -16,7 +16,7 @@ from autostrategy.runtime.mesh_groups import MeshGroups
 class Outputs:
     def __init__(self, plan: Plan, axes: MeshGroups, weights: Mapping[tuple[int, int], float]) -> None:
         """`weights` is each group's share of the samples."""
-        self._axes, self._weights = axes, weights
+        self._axes, self.groups = axes, weights
         self._outputs = plan.graph.outputs
         self._sums = {
             name: np.zeros(output.value.shape)
@@ -29,7 +29,7 @@ class Outputs:
         if not self._axes.has_first_copy(output.value.sharding.partial):
             return
         if name in self._sums:
-            self._sums[name] += array * np.float64(self._weights[micro_batch.group] if output.combine == "mean" else 1)
+            self._sums[name] += array * np.float64(self.groups[micro_batch.group] if output.combine == "mean" else 1)
         elif output.combine == "rows":
             self._parts[name].append(array[None] if output.axis < 0 else array)
         elif not self._parts[name]:

@@ -18,7 +18,7 @@ from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.runtime.checksums import CHECK_VALUES, Checksums
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.primitives import implementation
-from autostrategy.runtime.trial import Trial, blanks, involves_others
+from autostrategy.runtime.trial import Trial, blank, involves_others
 
 _FAILURES = (ValueError, RuntimeError, IndexError, OSError)  # what Paddle's kernels raise
 
@@ -59,16 +59,14 @@ def run(routine: Routine, frame: Frame) -> None:
 
 
 def _tried(trial: Trial, step: Step, call: Callable[[Frame], Sequence[Tensor]], frame: Frame) -> Sequence[Tensor]:
-    if involves_others(step):
-        return call(frame)
     try:
-        if not trial.is_lost:
+        if not trial.is_lost or involves_others(step):
             return call(frame)
     except MissError as error:
         trial.misses.append(error.miss)
     except ModelError as error:
-        trial.error = error
-    return blanks(step)
+        trial.error = trial.error or error
+    return list(map(blank, step.outputs))
 
 
 def run_primitive(op: Op, frame: Frame) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ from autostrategy.backend.state import snapshots
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.plan import Plan, Step
 from autostrategy.errors import ModelError
-from autostrategy.graph.ir import STORE
+from autostrategy.graph.ir import STORE, Value
 from autostrategy.graph.primitives.python import regions_of
 from autostrategy.runtime.state.training_state import State
 
@@ -21,6 +21,7 @@ class Trial:
     def __init__(self, state: State, plans: Sequence[Plan]) -> None:
         self.misses: list[Miss] = []
         self.error: ModelError | None = None  # which may only follow from another rank's or stage's miss
+        self.is_abandoned = False  # because another rank's is lost
         self.tapes: list[Tape] = []  # those that are suspended
         graphs = [plan.graph for plan in dict.fromkeys(plans)]
         self.with_gradient: set[str] = set()  # the weights to which a region has given one
@@ -32,7 +33,7 @@ class Trial:
 
     @property
     def is_lost(self) -> bool:
-        return bool(self.misses or self.error)
+        return bool(self.misses or self.error or self.is_abandoned)
 
     def rewind_python(self) -> None:
         """One device calls the model once for a batch, so every micro-batch starts from the same Python state."""
@@ -54,9 +55,9 @@ class Trial:
 def involves_others(step: Step) -> bool:
     op = step.ops[0]
     return op.primitive is not None and bool(
-        op.primitive.sent or op.primitive.awaits or op.primitive.starts or op.bucket
+        op.primitive.sent or op.primitive.awaits or op.primitive.starts or op.bucket or op.attrs.get("axis")
     )
 
 
-def blanks(step: Step) -> list[Tensor]:
-    return [tensors.full([abs(size) for size in value.shape], 0, value.dtype) for value in step.outputs]
+def blank(value: Value) -> Tensor:
+    return tensors.full([abs(size) for size in value.shape], 0, value.dtype)

@@ -60,6 +60,10 @@ class Strategy(Section):
     return_numpy: bool = setting(True, "Return fetched values as NumPy arrays rather than tensors.")
     all_ranks: bool = inert(False, "every rank compiles the whole graph")
     split_data: bool = setting(True, "Split each batch over the ranks; false if each brings its own share.")
+    whole_batch_loss: bool = setting(
+        True, "Compute the loss of the whole batch; false averages those of the micro-batches, as DataParallel does."
+    )
+    sync_batch_norm: bool = setting(False, "Give batch norm the statistics of all data-parallel ranks.")
     eager_regions: bool = setting(True, "Run eagerly the calls that cannot be compiled; false refuses such a model.")
     seed: int | None = setting(None, "Seed for dropout and other random ops.", ge=0, limit=limits.SEED)
     reinit: bool = inert(False, "training starts from the weights that the model holds")

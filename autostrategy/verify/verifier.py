@@ -11,6 +11,7 @@ from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import ModelError, StrategyError
+from autostrategy.graph.primitives.batch import joins_batch
 from autostrategy.utils.terminal import Lines
 from autostrategy.verify.compare import Comparison, Reference
 from autostrategy.verify.features import NUMERICS, Setup
@@ -61,7 +62,7 @@ def _exceptions(runs: Runs, setup: Setup) -> Iterator[str]:
         runs.given.prepare("train", runs.batch)
         assert runs.given.plan is not None
         graph = runs.given.plan.graph
-        if graph.prelude or graph.outputs["loss"].combine == "sum":
+        if any(map(joins_batch, graph.ops)) or graph.outputs["loss"].combine == "sum":
             raise ModelError(
                 f"the program takes only {size} samples and its loss is not a plain mean, so Paddle's executor cannot "
                 "give the whole batch's gradient; declare the batch dimension as -1"

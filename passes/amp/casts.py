@@ -14,6 +14,7 @@ from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.ir import DETACH, flatten, map_args
 from autostrategy.graph.ops import Trait, has, row_of
+from autostrategy.graph.primitives.batch import BATCH_SUM
 from autostrategy.graph.sharding import REPLICATED
 
 from .lists import Lists
@@ -41,7 +42,7 @@ def held_wide(graph: Graph, lists: Lists) -> set[Op]:
     exact = {value for value, feed in graph.feeds.items() if feed.kind != "batch" and value.is_float}
     held = set()
     for op in graph.ops:
-        if op.inputs and exact.issuperset(op.inputs):
+        if (op.inputs and exact.issuperset(op.inputs)) or op.impl is BATCH_SUM:
             exact.update(op.results)
         types = {port.dtype for port in flatten((*op.args, *op.outs)) if isinstance(port, Value) and port.is_float}
         if op.impl is DETACH or has(op, Trait.ANY_TYPE):

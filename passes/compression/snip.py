@@ -73,13 +73,13 @@ class Snip(NamedTuple):
             return float(updates >= self.end)
         return ((updates - self.start) // self.stride + 1) / (-((self.start - self.end) // self.stride) + 1)
 
-    def score(self, state: State, loss_scale: float) -> None:
+    def score(self, state: State, unscale: float) -> None:
         """Once the gradients are reduced. A frozen weight gets no score, and stays dense."""
         if state.counters.metadata.get(KEY, {}).get("snipped") == 1:
             return
         for blocks in (blocks for _, pool in self.pools for blocks in pool):
             if blocks.weight in state.bucket_of and state.bucket_of[blocks.weight].trainable:
-                grad = _whole_gradient(state, blocks.weight) / loss_scale
+                grad = _whole_gradient(state, blocks.weight) * unscale
                 gain = blocks.cut(np.abs(tensors.to_numpy(state.whole(blocks.weight)) * grad))
                 scores = state.value(blocks.scores)
                 total = _MOMENTUM * tensors.to_numpy(scores) + (gain if blocks.pruned else gain.sum(1, keepdims=True))

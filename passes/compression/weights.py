@@ -52,7 +52,7 @@ def _to_scores(rewriter: Rewriter, op: Op, grads: list[Value], wanted: list[bool
 
 def _snip_scores(ctx: ExecutionContext, op: Op) -> None:
     if ctx.update and not ctx.update.skipped:
-        op.attrs["_snip"].score(ctx.state, ctx.update.loss_scale)
+        op.attrs["_snip"].score(ctx.state, ctx.update.unscale)
 
 
 ROUND = Primitive("quantize_weight", _round, vjp=lambda rewriter, op, grads, wanted: list(grads))

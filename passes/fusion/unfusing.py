@@ -3,7 +3,6 @@
 from typing import Any
 
 from autostrategy.backend import modes
-from autostrategy.backend.capture.gpu_ops import SYNCHRONIZED
 from autostrategy.backend.lower.declared_kernels import declare_kernels
 from autostrategy.backend.lower.formulas import formula_for
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
@@ -20,7 +19,6 @@ class Unfuse(Pass):
         return True
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        _note_batch_norm(graph, context)
         return graph if context.device == "gpu" != modes.device() else _unfused(graph, context)
 
     def exported(self, graph: Graph, context: Context, metadata: dict[str, Any]) -> Graph:
@@ -53,12 +51,3 @@ def _refusal(op: Op, context: Context) -> ModelError:
         f"{op.source or op.layer or 'the model'}: Paddle has no {context.device} kernel for {op.kind} as it is used "
         'here; write it in plain ops, or train on a GPU. A dry run with device "gpu" needs no kernel'
     )
-
-
-def _note_batch_norm(graph: Graph, context: Context) -> None:
-    synchronized = (op for op in graph.ops if SYNCHRONIZED in op.marks and op.attrs.get("is_test") is False)
-    if context.mesh.dp > 1 and (op := next(synchronized, None)):
-        context.note(
-            f"{op.source or op.layer}: SyncBatchNorm runs as plain batch norm, so each of the {context.mesh.dp} dp "
-            "ranks normalizes by its own samples; for the statistics of the whole batch, use mesh.dp: 1"
-        )

@@ -1,69 +1,42 @@
-"""Each piece of a batch is weighted by its share of the loss's denominator."""
+"""Any loss gives the one-device update, however the batch is divided, and costs no more than it must."""
 
 import numpy as np
 import paddle
 import pytest
+from batch_losses import CHEAP, GATHERED, LOSSES, TASKS, Net, batch, each
 from paddle import nn
 from paddle.nn import functional as F
 from parity import Task, assert_matches, assert_same_weights, eager_step, merged, sgd, weights_of
 
 from autostrategy import auto
 
-CLASS_WEIGHTS = paddle.to_tensor([0.5, 1.0, 2.0, 4.0, 0.1])
+ONE_PASS = {*CHEAP, "Mixup", "Siamese", "BatchMajor", "ByFrequency", "Experts", "HostPerSample", "State", "Queue"}
+GATHERS = {*GATHERED, "Mixup", "Attends", "TimeMajor", "ByFrequency", "HostAcross", "State", "Queue"}
 
 
-def batch(rng, samples):
-    labels = rng.integers(1, 5, (samples, 6))
-    labels[0, 1:], labels[1 % samples, 4:] = 0, 0
-    if samples > 4:
-        labels[-2:] = 0  # a piece without a live label
-    return rng.normal(size=(samples, 6, 7)).astype("float32"), labels
+@pytest.mark.parametrize("name", TASKS)
+def test_micro_batches_give_the_update_of_the_whole_batch(name, capsys):
+    engine = assert_matches(TASKS[name], merged(3), sizes=(2, 7, 7))
+    plan, notes = engine._session.plan, capsys.readouterr().err
+    assert ("as one micro-batch" in notes) == (name == "Deep")
+    if name != "Deep":
+        assert (plan.passes == 1) == (name in ONE_PASS) and (plan.passes == 1 or "needs all micro-batches" in notes)
+    is_fed_whole = any(feed.whole for feed in plan.graph.feeds.values())
+    assert (is_fed_whole or any(op.kind == "batch_gather" for op in plan.graph.ops)) == (name in GATHERS)
+    assert name not in CHEAP or not notes
 
 
-def each(x, y):
-    return F.cross_entropy(x, y, reduction="none").reshape(y.shape)
+def traffic(name, strategy):
+    model = Net()
+    engine = auto.Engine(model, LOSSES[name], sgd(model), strategy=strategy)
+    text = engine.dry_run(*batch(np.random.default_rng(0), 16), world_size=4)
+    return [line.partition("# ")[2].split("  ")[0] for line in text.splitlines() if "= batch_" in line]
 
 
-def live(y):
-    return (y > 0).astype("float32")
-
-
-def nll(x, y):
-    if paddle.in_dynamic_mode():  # eager Paddle 3.3 corrupts its heap in this nll_loss, so take the same by another way
-        return F.cross_entropy(x, y, weight=CLASS_WEIGHTS, ignore_index=0)
-    return F.nll_loss(F.log_softmax(x).reshape([-1, 5]), y.flatten(), CLASS_WEIGHTS, ignore_index=0)
-
-
-LOSSES = {
-    "mean": lambda x, y: each(x, y).mean(),
-    "sum": lambda x, y: 0.05 * each(x, y).sum(),
-    "ignore_index": lambda x, y: F.cross_entropy(x, y, ignore_index=0),
-    "class_weights": lambda x, y: F.cross_entropy(x, y, weight=CLASS_WEIGHTS, ignore_index=0),
-    "smoothing": lambda x, y: F.cross_entropy(x, y, label_smoothing=0.1),
-    "nll": nll,
-    "nll_sum": lambda x, y: 0.05 * F.nll_loss(F.log_softmax(x).reshape([-1, 5]), y.flatten(), reduction="sum"),
-    "mask_total": lambda x, y: (each(x, y) * live(y)).sum() / (live(y).sum() + 1e-8),
-    "clipped_total": lambda x, y: (each(x, y) * live(y)).sum() / live(y).sum().clip(min=10),
-    "total_inside": lambda x, y: (each(x, y) * live(y) / live(y).sum()).sum(),
-    "ratio_of_means": lambda x, y: (each(x, y) * live(y)).mean() / live(y).mean(),
-    "per_sample": lambda x, y: ((each(x, y) * live(y)).sum(1) / (live(y).sum(1) + 1)).mean(),
-    "by_batch_size": lambda x, y: each(x, y).sum() / x.shape[0],
-    "by_numel": lambda x, y: each(x, y).sum() / paddle.numel(y).astype("float32"),
-    "picked": lambda x, y: -F.log_softmax(x[:, 0])[paddle.arange(y.shape[0]), y[:, 0]].mean(),
-    "mean_then_sum": lambda x, y: each(x, y).mean(0).sum(),
-    "batchmean": lambda x, y: F.kl_div(F.log_softmax(x), F.one_hot(y, 5) * 0.5 + 0.1, "batchmean"),
-    "binary": lambda x, y: F.binary_cross_entropy_with_logits(x, F.one_hot(y, 5)),
-    "selected": lambda x, y: paddle.masked_select(each(x, y), y > 0).mean(),
-    "indexed": lambda x, y: F.cross_entropy(x[y > 0], y[y > 0]),
-    "several_terms": lambda x, y: F.cross_entropy(x, y, ignore_index=0) + 0.01 * (x * x).sum() - 0.1 * x.mean() + 3,
-    "stacked": lambda x, y: paddle.stack([each(x, y).mean(), F.cross_entropy(x, y, ignore_index=0)]).mean(),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_pieces_add_up_to_the_whole_batch(name, capsys):
-    assert_matches(Task(lambda: nn.Linear(7, 5), batch, LOSSES[name]), merged(3), sizes=(7, 2))
-    assert "looks across" not in capsys.readouterr().err
+def test_the_dry_run_shows_that_a_mean_over_tokens_sends_scalars_and_a_contrastive_loss_features():
+    assert traffic("mean", {}) == []
+    assert set(traffic("guarded_mean", merged(2))) == {"f32[]"}
+    assert set(traffic("contrastive", {})) == {"f32[16, 5]"}
 
 
 def test_a_penalty_on_the_weights_counts_once():
@@ -75,42 +48,39 @@ def test_a_penalty_on_the_weights_counts_once():
     assert_matches(task, merged(3), sizes=(7,))
 
 
-def test_an_unknown_reduction_is_weighted_by_samples_and_said_once(capsys):
-    def root_mean(x, y):
-        return each(x, y).mean().sqrt()
-
-    task = Task(lambda: nn.Linear(7, 5), batch, root_mean)
+def test_without_whole_batch_loss_each_micro_batch_is_a_batch_and_all_count_alike():
+    task = TASKS["contrastive"]
     model, plain = task.build(), task.build()
-    engine, optimizer = auto.Engine(model, root_mean, sgd(model), strategy=merged(2)), sgd(plain)
+    engine = auto.Engine(model, task.loss, sgd(model), strategy=merged(2, whole_batch_loss=False))
     for inputs, labels in task.batches([7, 7]):
-        engine.step(inputs, labels)
-        by_samples = lambda x, y: (4 * root_mean(x[:4], y[:4]) + 3 * root_mean(x[4:], y[4:])) / 7  # noqa: E731
-        eager_step(plain, by_samples, optimizer, inputs, labels)
+        halves = lambda x, y: (task.loss(x[:4], y[:4]) + task.loss(x[4:], y[4:])) / 2  # noqa: E731
+        expected = eager_step(plain, halves, sgd(plain), inputs, labels)
+        np.testing.assert_allclose(engine.step(inputs, labels), expected, rtol=1e-5)
     assert_same_weights(weights_of(model), weights_of(plain))
-    notes = capsys.readouterr().err
-    assert notes.count("weighted by their samples") == 1
-    assert "test_losses.py" in notes and "sqrt" in notes
 
 
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda x, y: each(x, y).sum() / (y.shape[0] - 1),
-        lambda x, y: (each(x, y).mean(1) * paddle.arange(y.shape[0]).astype("float32")).mean(),
-        lambda x, y: (each(x, y) if y.shape[0] > 2 else each(x, y).tanh()).mean(),
-        lambda x, y: each(x - x.mean(0), y).mean(),
-        lambda x, y: paddle.matmul(x[:, 0], x[:, 1], transpose_y=True).mean(),
-    ],
-    ids=["less_one", "numbered", "branching", "centred", "pairwise"],
-)
-def test_a_loss_that_relates_samples_is_reported(loss, capsys):
-    model = nn.Linear(7, 5)
-    auto.Engine(model, loss, sgd(model), strategy=merged(2)).step(*batch(np.random.default_rng(0), 4))
-    assert "looks across the samples" in capsys.readouterr().err
+@pytest.mark.parametrize("name", ["mean", "ignore_index", "mask_total", "selected", "guarded_mean", "mean_or_sum"])
+@pytest.mark.parametrize("strategy", [{}, merged(2)], ids=["whole", "merged"])
+def test_evaluate_gives_the_mean_over_all_tokens_at_any_batch_size(name, strategy):
+    task = TASKS[name]
+    model, (inputs, labels) = task.build(), batch(np.random.default_rng(0), 4)
+    expected = task.loss(model(paddle.to_tensor(inputs)), paddle.to_tensor(labels)).item()
+    engine = auto.Engine(model, task.loss, strategy=strategy)
+    for size in (1, 3, 4):
+        found = engine.evaluate(list(zip(inputs, labels)), batch_size=size, verbose=0)["loss"]
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-def test_without_avg_the_merged_gradients_are_summed():
-    loss = LOSSES["ignore_index"]
+@pytest.mark.parametrize("name", ["Attends", "Siamese", "TimeMajor", "HostAcross"])
+def test_predict_gives_the_outputs_of_the_whole_batch(name):
+    model, (inputs, _) = TASKS[name].build(), batch(np.random.default_rng(0), 7)
+    ((found,),) = auto.Engine(model, strategy=merged(3)).predict([(x,) for x in inputs], batch_size=7, verbose=0)
+    np.testing.assert_allclose(found, model(paddle.to_tensor(inputs)).numpy(), atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["ignore_index", "root", "contrastive"])
+def test_without_avg_the_merged_gradients_are_summed(name):
+    loss = LOSSES[name]
     task = Task(lambda: nn.Linear(7, 5), batch, loss)
     model, plain = task.build(), task.build()
     ((inputs, labels),) = task.batches([4])

@@ -225,9 +225,7 @@ CASES = {
     "strings that are read": Case(Reading, lambda draw, n: (words(draw, n),), lambda model, batch: model(batch)),
     "a list of outputs": Case(Heads, both, lambda model, x, y: of_heads(model(x), y), {"loss": of_heads}),
     "two lengths": Case(Pinn, lambda draw, n: ([floats(draw, n, 5), floats(draw, 4, 5)],), _spread),
-    "time first": Case(
-        TimeMajor, lambda draw, n: ([floats(draw, 6, n, 5), floats(draw, n, 4)],), _spread, stays_whole=True
-    ),
+    "time first": Case(TimeMajor, lambda draw, n: ([floats(draw, 6, n, 5), floats(draw, n, 4)],), _spread),
     "packed boxes": Case(
         Packed,
         lambda draw, n: ([floats(draw, n, 5), floats(draw, 11, 4), draw.integers(0, n, 11)],),

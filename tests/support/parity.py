@@ -124,10 +124,10 @@ def engine_on(task, model, optimizer, strategy, **options):
     traced = engine._session.model
     own, trace = weakref.proxy(traced), type(traced).trace
 
-    def shared(mode, specs, example=None):
+    def shared(mode, specs, *args):
         key = task.make, task.loss, mode, tuple(specs), own.condition()
         if key not in _traces or not _traces[key].variables.keys() <= own.weights.keys():
-            graph = trace(own, mode, specs, example)
+            graph = trace(own, mode, specs, *args)
             if may_miss(graph) or (graph.assumes and graph.assumes.guards):  # it belongs to this model's objects
                 return graph
             _traces[key] = graph.replace(assumes=None)

@@ -1,5 +1,7 @@
 """Models whose Python does what a static graph cannot hold, and training them beside plain eager Paddle."""
 
+import copy
+import functools
 import itertools
 import random
 from dataclasses import dataclass
@@ -450,6 +452,60 @@ class Derivative(Net):
 
     def middle(self, h, x):
         return h + paddle.grad(self.energy(h), h, create_graph=True)[0]
+
+
+class BoundsWeights(Net):
+    def middle(self, h, x):
+        up, down = self.blocks[2].up, self.blocks[2].down
+        with paddle.no_grad():
+            up.weight.clip_(-0.3, 0.3)
+            down.weight.set_value(down.weight / down.weight.norm())
+        self.head.weight.data = self.head.weight.data * 0.9
+        return h
+
+
+class BoundsWeightsOnHost(Net):
+    regions = 1
+
+    def middle(self, h, x):
+        up, down = self.blocks[2].up, self.blocks[2].down
+        up.weight.set_value(up.weight.numpy().clip(-0.3, 0.3))
+        down.weight.data = down.weight.data.clip(-0.3, 0.3)
+        return h
+
+
+@functools.cache
+def ramp(width):
+    return paddle.linspace(0, 1, width)
+
+
+class Constants(Net):
+    def setup(self):
+        ramp.cache_clear()
+
+    def middle(self, h, x):
+        return h * np.arange(WIDTH, dtype="float32") / WIDTH + ramp(WIDTH)
+
+
+class Segments(Net):
+    """Paddle's static graph cannot know the first result's length, and has a wrong shape for the second."""
+
+    regions, divisible = 1, False
+
+    def volume(self, h):
+        return paddle.linalg.slogdet(h[:4, :4] + 3 * paddle.eye(4))[1]
+
+    def middle(self, h, x):
+        ids = (x[:, 0] * 0 + paddle.arange(x.shape[0]).astype("float32") / 3).astype("int64")
+        pooled = paddle.geometric.segment_mean(h.repeat_interleave(2, 0), ids.repeat_interleave(2))
+        return h + pooled[ids] * self.volume(h)
+
+
+class CopiesLayer(Net):
+    regions = 1
+
+    def middle(self, h, x):
+        return h + copy.deepcopy(self.stem)(x).detach()
 
 
 SETTINGS = {"scale": 1.0}

@@ -13,7 +13,7 @@ DEVICE = "PARITY_DEVICE"  # tells each rank what it must be computing on
 # Only comparisons of results. The other tests also check memory and kernels as they are on a CPU.
 SUITE = [
     "parity/test_optimizers.py::test_updates_equal_those_of_eager_paddle",
-    "parity/test_losses.py::test_pieces_add_up_to_the_whole_batch",
+    "parity/test_losses.py::test_micro_batches_give_the_update_of_the_whole_batch",
     "unit/engine/test_static.py::test_a_script_matches_paddles_executor",
     "parity/test_gradient_hooks.py::test_hooks_change_the_update_as_on_one_device",
     "unit/passes/test_recompute.py::test_weights_match_plain_paddle",

@@ -32,6 +32,8 @@ class AliasingLifter(Lifter):
         self.carrying: set[Value] = set()  # a gradient may flow through these
         self.underived: dict[Value, Any] = {}  # results of Paddle's ops that have no gradient rule in a graph
         self.has_rewritten = False  # so Paddle's program no longer says what the graph does
+        self.weight_writes: dict[Value, Value] = {}  # trainable weights, and what the model has last written to them
+        self._trained: dict[str, Value] = {}
         self._stack_of = stack_of
         self._current: Any = None  # the op that a write is blamed on
         self._origins: list[tuple[int, Any]] = []  # each op's index, and the PIR op whose marks it takes
@@ -56,14 +58,17 @@ class AliasingLifter(Lifter):
         self._lift(view)
         self.detach(source, view)
         if old in self.carrying:
-            snippet, first = op_builder.call(_straight_through, (self._known[source.id], old), {}), len(self.ops)
-            bound = dict(zip(snippet.formals, (self._known[source.id], old)))
-            for op in snippet.ops:
-                bound.update({value: value.like() for value in op.results})
-                args, outs = map_args(op.args, bound.__getitem__), map_args(op.outs, bound.__getitem__)
-                self.ops.append(op.replace(args=args, outs=outs, **self._place(view)))
-            self._added(first, view)
-            self.bind(source, bound[snippet.results[0]])
+            self._give_gradient_to(old, source, view)
+
+    def _give_gradient_to(self, path: Value, source: Any, anchor: Any) -> None:
+        snippet, first = op_builder.call(_straight_through, (self._known[source.id], path), {}), len(self.ops)
+        bound = dict(zip(snippet.formals, (self._known[source.id], path)))
+        for op in snippet.ops:
+            bound.update({value: value.like() for value in op.results})
+            args, outs = map_args(op.args, bound.__getitem__), map_args(op.outs, bound.__getitem__)
+            self.ops.append(op.replace(args=args, outs=outs, **self._place(anchor)))
+        self._added(first, anchor)
+        self.bind(source, bound[snippet.results[0]])
 
     def knows(self, source: Any) -> bool:
         return source.id in self._known
@@ -131,7 +136,12 @@ class AliasingLifter(Lifter):
         return True
 
     def _overwrite(self, source: Any, old: Value | Const, new: Value) -> None:
-        super()._overwrite(source, old, new)
+        if (weight := self._trained.get(source.id)) is None:
+            super()._overwrite(source, old, new)
+        else:  # the optimizer steps it from the new values, by the gradient at those
+            self.weight_writes[weight] = self.add(self._current, DETACH, [new], [new.like()]).result
+            self.bind(source, self.weight_writes[weight])
+            self._give_gradient_to(weight, source, self._current)
         base = self._base.get(source.id, source.id)
         if not (views := self._views.get(base)):
             return
@@ -146,10 +156,12 @@ class AliasingLifter(Lifter):
                 is_view = kind in _ALWAYS_VIEWS or (kind in ("reshape", "flatten") and op.operand_source(0).id == base)
                 self._stale[view] = op if is_base and is_view else None, error
 
-    def bind_weight(self, source: Any) -> None:
+    def bind_weight(self, source: Any, is_parameter: bool) -> None:
         self.bind(source, value_of(source), is_state=True)
         if not source.stop_gradient:
             self.carrying.add(self[source])
+        if is_parameter and not source.stop_gradient:
+            self._trained[source.id] = self[source]
 
     def take_late_marks(self) -> None:
         """A marked region's ops get their marks when it ends, which may be after they were lifted."""

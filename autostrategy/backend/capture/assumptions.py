@@ -23,6 +23,7 @@ class Guard(NamedTuple):
     stack: Stack
     value: bool | int
     graph: Graph | None  # computes the tensor, where the batch alone decides it
+    is_of_batch: bool = False  # it does, but no rank need have all of the batch
 
 
 @dataclass(eq=False)

@@ -12,6 +12,7 @@ from autostrategy.backend.capture.pytree import loss_arguments, loss_in, own_los
 from autostrategy.backend.capture.specs import Spec
 
 TERM = "term:"  # before the name of a loss's term, among a graph's outputs
+WRITE = "write:"  # before that of a trainable weight to which the model writes
 
 
 class _Predicted(BaseException):

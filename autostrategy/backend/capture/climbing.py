@@ -21,6 +21,11 @@ from autostrategy.graph import Op, Value
 from autostrategy.graph.ir import DETACH
 from autostrategy.graph.primitives.python import EAGER_REGION, token
 
+_NO_KERNEL = (
+    ". This call runs eagerly, also in a dry run, and so needs kernels for this device; move its host code into a "
+    "function of its own"
+)
+
 
 class Climb:
     def __init__(
@@ -92,6 +97,7 @@ class Climb:
         if is_users_fault or not ladder.widen(sites, known):
             shapes = ", ".join(f"{dtype}{list(shape)}" for shape, dtype in self._types)
             words = error.cause if isinstance(error, GraphBreak) else words_of(error)
+            words += _NO_KERNEL * ("is not registered" in words)
             place = f"{raised.line}: " if raised.line else ""
             raise ModelError(
                 f"the model and its loss cannot be traced for the arrays {shapes}: {place}{words}"

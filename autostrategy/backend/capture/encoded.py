@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import paddle
 
+from autostrategy.backend.capture.breaks import GraphBreak
 from autostrategy.errors import ModelError
 
 
@@ -57,7 +59,16 @@ class Encoded:
         """Without a `row` it stands for the list of all rows."""
         self.tensor, self.row = tensor, row
 
+    def __reduce__(self) -> Any:
+        return Encoded, (self.tensor, self.row)
+
+    @cached_property
+    def _value(self) -> Any:
+        return self.decoded()
+
     def decoded(self) -> Any:
+        if isinstance(self.tensor, paddle.pir.Value):
+            raise GraphBreak("it reads a string, a nested list or a changing number of the batch")
         rows = self.tensor.numpy()
         chosen = rows if self.row is None else [rows[self.row]]
         values = [untagged(json.loads(row.tobytes().rstrip(b"\0") or b"null")) for row in chosen]
@@ -68,16 +79,15 @@ class LazyDict(dict[Any, Any]):
     """Decodes a value when it is asked for. Every way to a value leads through `__getitem__`."""
 
     def __getitem__(self, key: Any) -> Any:
-        if isinstance(value := super().__getitem__(key), Encoded):
-            value = self[key] = value.decoded()
-        return value
+        value = super().__getitem__(key)
+        return value._value if isinstance(value, Encoded) else value
 
     def __iter__(self) -> Iterator[Any]:  # with dict's own, `**` and dict() would copy the values as they are stored
         return super().__iter__()
 
     def _decode(self) -> None:
         for key in self:
-            self[key]
+            self[key] = self[key]
 
     def get(self, key: Any, default: Any = None) -> Any:
         return self[key] if key in self else default  # noqa: SIM401
@@ -87,7 +97,8 @@ class LazyDict(dict[Any, Any]):
         return self[key]
 
     def pop(self, key: Any, *default: Any) -> Any:
-        self.get(key)
+        if key in self:
+            self[key] = self[key]
         return super().pop(key, *default)
 
     def popitem(self) -> Any:

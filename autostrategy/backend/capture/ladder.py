@@ -5,6 +5,7 @@ Each lesson gives up a little of the graph, and the last rung, where the whole m
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from enum import Enum, auto
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -13,6 +14,14 @@ from autostrategy.backend.capture.breaks import ROOT, Stack, site_of
 _MISSES = 3  # of one guard, within so many batches of each other, make it a region
 _PATIENCE = 50
 KEEPS_FAILING = "which way it goes depends on a tensor, and keeps changing"
+
+
+class View(Enum):
+    """How a trace's samples relate to the batch."""
+
+    OWN = auto()  # they are all that the model's Python is to see
+    WHOLE = auto()  # they stand for a whole batch, of which a rank may have only a part
+    APART = auto()  # they are one rank's, and the other ranks have theirs
 
 
 class Cause(NamedTuple):
@@ -26,7 +35,8 @@ class Cause(NamedTuple):
 class Miss(NamedTuple):
     """An assumption that a run has found wrong, in values that JSON can carry between ranks.
 
-    branch: guard `key` had the value `detail`. size: the dimensions `detail` vary. gradient: result `key` has one.
+    branch: guard `key` had the value `detail`. batch: the same, where the batch alone decides that.
+    size: the dimensions `detail` vary. gradient: result `key` has one.
     write: input `key` is written. call: the layers `detail` were not called as traced. weight: a region read one that
     it was not given. result: a region returned other Python values.
     """
@@ -48,6 +58,10 @@ class Ladder:
         self.with_gradient: set[str] = set()
         self.written: set[str] = set()
         self.assumed: dict[str, Any] = {}  # the values of guards that depend on more than the batch
+        self.view = View.OWN  # of the trace that is being made
+        self.per_sample: dict[str, bool] = {}  # by site, whether a region treats each sample by itself
+        self.with_batch_norm: set[str] = set()
+        self.gathering_line = ""  # where the model calls all_gather
         self.codes: dict[str, CodeType] = {}
         self.version = 0  # graphs of an earlier one are outdated
         self._functions: dict[str, dict[int, FunctionType]] = {}
@@ -83,12 +97,21 @@ class Ladder:
         self.version += 1
         self.eager_layers.update(paths)
 
+    def open(self, dims: Iterable[tuple[str, int]]) -> None:
+        if new := set(dims) - self.open_dims:
+            self.version += 1
+            self.open_dims |= new
+
     def learn(self, misses: Sequence[Miss], batch: int, may_widen: bool) -> None:
         """Every rank is given the same `misses`. `batch` counts the batches so far."""
         for miss in {(miss.kind, miss.key, miss.sites[0], str(miss.detail)): miss for miss in misses}.values():
             site = miss.sites[0]
-            if miss.kind == "branch":
+            if miss.kind in ("branch", "batch"):
                 self.assumed[miss.key] = miss.detail
+                # Each answer of the batch gets a plan. Only parts of one batch that disagree cannot.
+                if miss.kind == "batch" and self._last_miss.get(miss.key) != batch:
+                    self._last_miss[miss.key] = batch
+                    continue
                 if self._counted(miss.line, batch) >= _MISSES and may_widen:
                     self._misses[miss.line] = 0
                     self.widen(miss.sites, Cause(miss.line, KEEPS_FAILING))
@@ -111,6 +134,26 @@ class Ladder:
         self._last_miss[key] = batch
         self._misses[key] += 1
         return self._misses[key]
+
+    def shared(self) -> list[Any]:
+        """What ranks that trace a whole batch on different examples must agree on, as JSON values."""
+        sets = (self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written, self.with_batch_norm)
+        return [self.regions, self.assumed, self.per_sample, self.gathering_line, *map(sorted, sets)]
+
+    def merge(self, ranks: Sequence[Sequence[Any]]) -> bool:
+        """Take up what every rank has `shared`. Returns whether they differed."""
+        if all(rank == ranks[0] for rank in ranks):
+            return False
+        self.version += 1
+        for regions, assumed, per_sample, line, *lists in reversed(ranks):
+            self.regions |= {site: Cause(*cause) for site, cause in regions.items()}
+            self.assumed |= assumed
+            self.per_sample |= {site: holds and self.per_sample.get(site, True) for site, holds in per_sample.items()}
+            self.gathering_line = line or self.gathering_line
+            sets: list[set[Any]] = [self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written]
+            for own, theirs in zip([*sets, self.with_batch_norm], lists):
+                own.update(tuple(item) if isinstance(item, list) else item for item in theirs)
+        return True
 
     def reconcile(self, regions: Sequence[dict[str, Any]], guards: Sequence[dict[str, Any]]) -> bool:
         """Ranks or micro-batches have plans that cannot run together. Takes each one's `regions` and `guards`."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.lift import Lifter, value_of
 from autostrategy.backend.capture.marks import weight_marks
 from autostrategy.backend.capture.specs import Spec
@@ -19,6 +20,8 @@ Scope = Callable[[Any], tuple[Call, ...]]
 
 
 class Model(ABC):
+    declares_sizes = False  # so a batch of another size is the user's mistake
+
     def __init__(self) -> None:
         self.weights: dict[str, Weight] = {}  # in the order in which they are initialized
         self.keys: dict[str, str] = {}  # of state_dict(), each to its weight's name
@@ -29,8 +32,18 @@ class Model(ABC):
         self._startup = Startup()
 
     @abstractmethod
-    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
+    def trace(
+        self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None, view: View = View.OWN
+    ) -> Graph:
         """The forward graph in "train", "eval" or "predict" mode. Where values matter, it follows the `example`."""
+
+    def lessons(self, mode: str) -> int:
+        """A number that changes whenever tracing has learnt something about the model."""
+        return 0
+
+    def gathering_line(self, mode: str) -> str:
+        """Where the model's own code gathers tensors from the ranks, if a trace has shown that."""
+        return ""
 
     def condition(self) -> Hashable:
         """What the user may change between updates that changes the graph."""

@@ -22,20 +22,22 @@ from autostrategy.backend.capture.assumptions import Guard
 from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_be_region, site_of, words_of
 from autostrategy.backend.capture.draws import Draws
 from autostrategy.backend.capture.examples import Examples
-from autostrategy.backend.capture.ladder import Cause, Ladder
+from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.lift import source_line
 from autostrategy.backend.capture.python_state import Change
-from autostrategy.backend.capture.shapes import specialize
+from autostrategy.backend.capture.shapes import has_wrong_shape, specialize
 from autostrategy.backend.lower.templates import declare
 from autostrategy.backend.tensors import Tensor
-from autostrategy.graph import Const, Feed, Graph, Output, Primitive, Value
+from autostrategy.graph import Const, Feed, Graph, Op, Output, Primitive, Value
 from autostrategy.graph.analysis import live_ops
 from autostrategy.graph.ir import DETACH, Call
+from autostrategy.graph.ops import TABLE
 from autostrategy.graph.primitives.python import GUARD
 from autostrategy.graph.seeds import is_random
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _LEFT = "an eager region reads a tensor that compiled code has left in an attribute"
+_LARGEST_TRIED = 1 << 20  # elements
 _MOST_TURNS = 16  # of a loop that asks for a tensor's value in each
 
 
@@ -143,10 +145,10 @@ class Program:
             raise GraphBreak(_LEFT)
         if id(item) not in self._converted:
             source = self._converted[id(item)] = self._get_parameter(self.pir, item)
-            self.lifter.bind_weight(source)
+            self.lifter.bind_weight(source, is_parameter := isinstance(item, paddle.base.framework.EagerParamBase))
             self.captured.append((source, value := self.lifter[source], item))
             with modes.eager():
-                if not isinstance(item, paddle.base.framework.EagerParamBase) and tensors.has_memory(item):
+                if not is_parameter and tensors.has_memory(item):
                     self.examples.known[value] = tensors.alias(item.contiguous())
                 else:
                     self.examples.weights.add(value)
@@ -166,7 +168,23 @@ class Program:
         for op in new:
             if op.num_regions():
                 raise GraphBreak(f"`{op.name().removeprefix('pd_op.')}` is control flow on a tensor", self.stack_of(op))
-        self.lifter.lift(op for op in new if op.name() != "pd_op.data")
+        for source in (op for op in new if op.name() != "pd_op.data"):
+            first = len(self.lifter.ops)
+            self.lifter.lift([source])
+            for op in self.lifter.ops[first : first + 1]:
+                if op.kind.removesuffix("_") not in TABLE and not op.primitive and self._has_wrong_shape(op):
+                    raise GraphBreak(f"Paddle's static graph has a wrong shape for {op.kind}", self.stack_of(source))
+
+    def _has_wrong_shape(self, op: Op) -> bool:
+        """An op that we do not know runs once, if it is small and its integers, which may be indices, are known."""
+        values = (*op.inputs, *op.results[:1])
+        if not op.results or not all(value.is_static and value.numel <= _LARGEST_TRIED for value in values):
+            return False
+        integers = [value for value in op.inputs if not value.is_float and value.dtype != "bool"]
+        if not all(value in self.feeds or self.is_from_batch(self.ancestry(value)) for value in integers):
+            return False
+        with modes.eager():
+            return has_wrong_shape(op, {value: self.examples[value] for value in integers})
 
     def lifted(self, source: Any) -> Value:
         self.flush()
@@ -209,6 +227,10 @@ class Program:
     def note_number(self, source: Any) -> None:
         self.numbers[id(source)] = source
 
+    def note_write(self, tensor: Tensor) -> None:
+        if self.is_mine and self.probe:
+            self.probe.touched.add(id(tensor))
+
     def guard(self, source: Any, kind: type) -> Any:
         """The value, as a bool or an int, with which the trace goes on."""
         if not self.is_symbolic:
@@ -226,15 +248,20 @@ class Program:
         self._count_turn()
         self._asked[stack.line] += 1
         key = f"{stack.line}#{self._asked[stack.line]}"
-        example = self.examples[value]
-        with modes.eager():
-            found = kind(tensors.to_numpy(example).item())
-        if not is_from_batch:
-            found = self.ladder.assumed.get(key, found)
-            self.emit(GUARD, [value], [], stack.line, expects=str(found), _guard=Guard(key, stack, found, None))
-        if graph.feeds or not is_from_batch:
-            self.guards.append(Guard(key, stack, found, graph if is_from_batch else None))
-        return found
+        is_whole = self.ladder.view is View.WHOLE
+        in_graph = not is_from_batch or (is_whole and bool(graph.feeds))
+        if (found := self.ladder.assumed.get(key) if in_graph else None) is None:
+            example = self.examples[value]
+            with modes.eager():
+                found = kind(tensors.to_numpy(example).item())
+        guard = Guard(key, stack, kind(found), None if in_graph else graph, is_from_batch)
+        if in_graph:
+            self.emit(GUARD, [value], [], stack.line, expects=str(guard.value), _guard=guard)
+        if in_graph and is_whole:  # its twin must go the same way
+            self.ladder.assumed[key] = guard.value
+        if graph.feeds or in_graph:
+            self.guards.append(guard)
+        return guard.value
 
     def _count_turn(self) -> None:
         frame = sys._getframe(3)

@@ -20,6 +20,8 @@ from autostrategy.graph.ir import Call
 class ProgramModel(Model):
     """A static script's program. `fetches` holds the values that the user has asked for, by output name."""
 
+    declares_sizes = True
+
     def __init__(self, loss: Any) -> None:
         super().__init__()
         self._program = loss.block.program
@@ -75,7 +77,7 @@ class ProgramModel(Model):
     def condition(self) -> Hashable:
         return super().condition(), tuple(self.fetches)
 
-    def trace(self, mode: str, specs: Sequence[Spec], example: Any = None) -> Graph:
+    def trace(self, mode: str, specs: Sequence[Spec], example: Any = None, view: Any = None) -> Graph:
         state = [(weight.param, weight) for weight in self.weights.values()]
         feeds = list(self.declared().values())
         graph = self._lift(self._needed(), state, feeds, self.fetches, _named_scopes())

@@ -1,5 +1,6 @@
 """The Python objects that a model's code can read: finding them, noticing changes, and putting them back."""
 
+import inspect
 import pickle
 import random
 import sys
@@ -25,6 +26,7 @@ _SCALARS = (bool, int, float, complex, str, bytes, type(None), np.generic, range
 _TENSORS = (paddle.Tensor, paddle.pir.Value)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _ITERATORS: tuple[type, ...] = (count, cycle, type(iter([])), type(iter(())), type(iter(range(0))))
+_CACHED: Any = type(cache(len))
 TABLES = ("_parameters", "_buffers", "_sub_layers")
 HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
 
@@ -129,6 +131,7 @@ class PythonState:
         self.places: list[Place] = []
         self.holding_tensors: dict[str, list[tuple[Place, Any]]] = defaultdict(list)  # outside the layers' tables
         self.functions: list[FunctionType] = []
+        self._caches: list[tuple[Any, int]] = []  # of functools, each with its count of misses
         self._names: set[str] = set(HOOKS)
         self._seen: dict[int, Any] = {}
         self._keys: set[tuple[int, str]] = set()
@@ -214,6 +217,9 @@ class PythonState:
                 self._later(each, name)
         elif isinstance(item, staticmethod | classmethod | property):
             self._later(item.fget if isinstance(item, property) else item.__func__, name)
+        elif isinstance(item, _CACHED) and isinstance(inspect.unwrap(item), FunctionType):
+            self._caches.append((item, item.cache_info().misses))
+            self._later(item.__wrapped__, name)
         elif isinstance(item, FunctionType):
             self._function(item, name)
         elif isinstance(item, ModuleType) and is_users(getattr(item, "__file__", None) or "<frozen"):
@@ -260,6 +266,12 @@ class PythonState:
             self._add(Place(item, None, lambda: namespace, partial(_fill_mapping, namespace)))
             for table in (namespace[key] for key in TABLES if key in namespace):  # a layer may skip Layer.__init__
                 self._add(Place(item, None, partial(_itself, table), partial(_fill_mapping, table)), always=True)
+
+    def clear_caches(self) -> None:
+        """Those to which the trace has added, as that may be a symbolic tensor."""
+        for function, misses in self._caches:
+            if function.cache_info().misses != misses and is_users(inspect.getfile(inspect.unwrap(function))):
+                function.cache_clear()
 
     def contents(self) -> Contents:
         return {place: dict(place.read()) for place in self.places}

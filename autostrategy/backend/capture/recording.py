@@ -17,10 +17,11 @@ from autostrategy.backend import modes
 from autostrategy.backend.capture import autocast, marks, symbolic
 from autostrategy.backend.capture.activity import Activity, names_in, watching
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Stack, is_users, site_of
-from autostrategy.backend.capture.ladder import Cause, Ladder
+from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.patching import Replacement, intercepted, replaced
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import PythonState
+from autostrategy.backend.capture.regions.collectives import as_replicas, overwrite
 from autostrategy.backend.capture.regions.probing import Probe
 from autostrategy.backend.capture.regions.region import Layers, Region
 from autostrategy.backend.capture.shortcuts import quick_tracing
@@ -75,6 +76,7 @@ class Recording:
             stack.enter_context(quick_tracing())
             stack.enter_context(graph_tracing_guard(program.pir))
             stack.enter_context(replaced([*symbolic.eager_behaviour(program), *self._replacements()]))
+            stack.enter_context(as_replicas(self._collective, self._overwrite))
             stack.enter_context(intercepted(_grad, self._derivative))
             stack.enter_context(intercepted(_RECURRENT, self._recurrent))
             for site, function in self._ladder.functions():
@@ -85,6 +87,7 @@ class Recording:
 
     def _forget(self) -> None:
         self._ladder.meet(self.state.functions)
+        self.state.clear_caches()
         _global_parameter_recorder.pop(self.program.pir)
         for namespace, name in self._shadowed:
             if namespace.get(name) is symbolic.BUILTINS[name]:
@@ -111,8 +114,7 @@ class Recording:
         def register_hook(tensor: Any, hook: Any) -> Any:
             if self.program.is_symbolic:
                 raise GraphBreak("a tensor is given a gradient hook")
-            if self.program.probe:
-                self.program.probe.hooked.add(id(tensor))
+            self.program.note_write(tensor)
             return _register_hook(tensor, hook)
 
         def recompute(function: Any) -> Any:
@@ -129,6 +131,21 @@ class Recording:
         yield paddle.Tensor, "register_hook", register_hook
         yield interface, "recompute", recompute
         yield _global_parameter_recorder, "get", lambda _, tensor: self.program.converted(tensor)
+
+    def _collective(self, name: str) -> None:
+        if name == "all_gather":
+            self._ladder.gathering_line = Stack.here().line or "the model"
+        if not self.program.is_symbolic and self.program.probe:
+            self.program.probe.region.parts[-1].communicates = True
+        elif self._ladder.view is View.APART:
+            raise GraphBreak(f"it calls {name}")
+
+    def _overwrite(self, target: Any, new: Any) -> None:
+        if self.program.is_symbolic:
+            target = self.program.converted(target)
+            self.program.write(target, new if target.stop_gradient else target + (new - target).detach())
+        else:
+            overwrite(target, new)
 
     def _declare(self, site: str, cause: Cause) -> str:
         """A call that is always a region needs no attempt to find that out."""
@@ -174,7 +191,9 @@ class Recording:
             return answers[id(layer)]
 
         sites = (site, *Stack.here(program.outermost).sites)
-        region = Region(sites, cause, function, self._model, self.state, self._mode, paddle.is_grad_enabled(), nested)
+        region = Region(
+            sites, cause, function, self._model, ladder, self.state, self._mode, paddle.is_grad_enabled(), nested
+        )
         program.probes.append(probe := Probe(region, program))
         return probe.call(args, kwargs)
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture.examples import KERNEL_FAILURES, made_up
 from autostrategy.backend.lower.executor import executable
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import dce
@@ -15,6 +16,8 @@ from autostrategy.graph.ir import map_args
 from autostrategy.graph.primitives.python import EAGER_REGION
 
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique", "bincount", "nms", "multiclass_nms", "sequence_mask")
+# Their integers are positions, of which 1 may be out of range. Those of any other op may decide a size.
+_INDEXING = ("embedding", "gather", "index_", "take_along", "put_along", "scatter", "cross_entropy", "one_hot", "nll_")
 _LONGEST_SHAPE = 9  # an integer tensor up to this long may be a shape, or an axis or a count
 _OF_SHAPE = ("shape", "shape64", "numel")
 _SHAPE_ARITHMETIC = frozenset(
@@ -64,10 +67,8 @@ def _result_shapes(op: Op) -> list[tuple[int, ...]]:
         return declared
     if not all(value.is_static for value in op.inputs):
         return declared
-    may_be_sizes = any(not value.is_float and value.numel <= _LONGEST_SHAPE for value in op.inputs)
+    may_be_sizes = any(not value.is_float for value in op.inputs) and not op.kind.startswith(_INDEXING)
     probes = [_probe(_Signature(op), fill) for fill in ((0, 1) if may_be_sizes else (0,))]
-    if op.kind.startswith(("embedding", "gather", "index_", "take_along", "cross_entropy", "one_hot")):
-        probes = probes[:1]  # their integers are positions, and 1 may be out of range
     if probes[0] is None or probes[0] != probes[-1]:
         return declared
     return [old if -1 not in old or new is None else new for old, new in zip(declared, probes[0])]
@@ -100,6 +101,25 @@ def _probe(signature: _Signature, fill: int) -> list[tuple[int, ...] | None] | N
     except (ValueError, RuntimeError, IndexError, OSError):
         return None  # the shape stays open, and the real data decides
     return [None if result is None else tuple(result.shape) for result in results]
+
+
+def has_wrong_shape(op: Op, integers: Mapping[Value, Any]) -> bool:
+    """Whether its kernel gives another shape than Paddle has declared. Its other operands are made up."""
+    return _differs(op, integers) if integers else _differs_for_floats(_Signature(op))
+
+
+@lru_cache(maxsize=4096)
+def _differs_for_floats(signature: _Signature) -> bool:
+    return _differs(signature.op, {})
+
+
+def _differs(op: Op, given: Mapping[Value, Any]) -> bool:
+    inputs = list(dict.fromkeys(op.inputs))
+    try:
+        (found,) = executable([op], inputs, op.results[:1])([given[v] if v in given else made_up(v) for v in inputs])
+    except KERNEL_FAILURES:
+        return False
+    return found is not None and tuple(found.shape) != op.result.shape
 
 
 def _constant(op: Op) -> Const | None:

@@ -1,8 +1,11 @@
 """What tracing needs to know of a batch: its leaves, and where each lies in the call of the model."""
 
+import math
 from collections.abc import Hashable, Sequence
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple
+
+from autostrategy.graph.dtypes import ITEMSIZE
 
 
 class Kind(Enum):
@@ -42,6 +45,10 @@ class Spec(NamedTuple):
     kind: Kind = Kind.ARRAY
     value: Any = None  # of a constant
     doubt: Doubt = Doubt.NONE
+
+    @property
+    def nbytes(self) -> int:
+        return abs(math.prod(self.shape)) * ITEMSIZE.get(self.dtype, 0)
 
 
 def feed_order(specs: Sequence[Spec]) -> list[tuple[int, int | None]]:

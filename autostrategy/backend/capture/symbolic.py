@@ -4,13 +4,14 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, Protocol
 
+import numpy as np
 import paddle
 from paddle.utils import inplace_utils
 
-from autostrategy.backend import modes
+from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.breaks import GraphBreak, is_users
 from autostrategy.backend.capture.patching import Replacement
 
@@ -48,6 +49,9 @@ class Recorder(Protocol):
     def stop_gradient(self, value: Any) -> None: ...
 
     def note_number(self, value: Any) -> None: ...
+
+    def note_write(self, tensor: Any) -> None:
+        """To an eager tensor, in a way that Paddle does not count."""
 
 
 def _called_by_user() -> bool:
@@ -111,7 +115,7 @@ def _properties(recorder: Recorder) -> dict[str, Any]:
         "size": property(count),
         "place": property(lambda value: modes.place() if _called_by_user() else place.fget(value)),
         "stop_gradient": property(flag.fget, set_flag),
-        "data": property(Value.detach),
+        "data": property(Value.detach, partial(_replace_data, recorder)),
     }
 
 
@@ -142,7 +146,14 @@ def _methods(recorder: Recorder) -> dict[str, Any]:
         return str(value)
 
     def operator(method: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda value, other, *rest: method(value, recorder.converted(other), *rest)
+        def call(value: Any, other: Any, *rest: Any) -> Any:
+            if isinstance(other, np.ndarray):  # Paddle would take it for a number, and crash
+                if other.dtype.name != tensors.dtype_name(value.dtype):
+                    raise GraphBreak("a tensor meets a NumPy array of another type")
+                other = paddle.assign(other).reshape(other.shape)
+            return method(value, recorder.converted(other), *rest)
+
+        return call
 
     return {
         **{name: _breaking(cause) for name, cause in _ON_HOST.items()},
@@ -158,6 +169,7 @@ def _methods(recorder: Recorder) -> dict[str, Any]:
         "fill_": fill,
         "zero_": lambda value: fill(value, 0),
         "copy_": copy,
+        "set_value": copy,
     }
 
 
@@ -176,6 +188,8 @@ def _redirected(recorder: Recorder, name: str, method: Any) -> Callable[..., Any
     def call(tensor: Any, *args: Any, **options: Any) -> Any:
         if recorder.is_symbolic:
             return getattr(recorder.converted(tensor), name)(*args, **options)
+        if name == "set_value":
+            recorder.note_write(tensor)
         return method.__get__(tensor)(*args, **options)
 
     return call
@@ -203,19 +217,25 @@ def eager_behaviour(recorder: Recorder) -> Iterator[Replacement]:
     yield from [(Value, name, each) for name, each in (_properties(recorder) | _methods(recorder)).items()]
     yield from [(Tensor, name, _redirected(recorder, name, each)) for name, each in _tensor_methods().items()]
     data = vars(Tensor)["data"]
-    yield (
-        Tensor,
-        "data",
-        property(lambda t: t.detach() if recorder.is_symbolic else data.__get__(t), _set_data(recorder, data)),
-    )
+    get = lambda tensor: tensor.detach() if recorder.is_symbolic else data.__get__(tensor)  # noqa: E731
+    yield Tensor, "data", property(get, _set_data(recorder, data))
     yield inplace_utils, "eval", _in_place(recorder)
     yield inplace_utils, "check_view_value", lambda value: False
+
+
+def _replace_data(recorder: Recorder, target: Any, new: Any) -> None:
+    if target.stop_gradient or (target.shape, target.dtype) != (new.shape, new.dtype):
+        raise GraphBreak("a tensor's data is replaced")
+    with paddle.no_grad():
+        target.copy_(new)
 
 
 def _set_data(recorder: Recorder, data: Any) -> Callable[[Any, Any], None]:
     def assign(tensor: Any, new: Any) -> None:
         if recorder.is_symbolic:
-            raise GraphBreak("a tensor's data is replaced")
-        data.__set__(tensor, new)
+            _replace_data(recorder, tensor, new)
+        else:
+            recorder.note_write(tensor)
+            data.__set__(tensor, new)
 
     return assign

@@ -15,10 +15,10 @@ from paddle.base.framework import EagerParamBase
 from autostrategy.backend import modes
 from autostrategy.backend.capture import autocast
 from autostrategy.backend.capture.breaks import Stack, words_of
-from autostrategy.backend.capture.calling import Caller
+from autostrategy.backend.capture.calling import WRITE, Caller
 from autostrategy.backend.capture.climbing import Climb
 from autostrategy.backend.capture.examples import closed, fitted
-from autostrategy.backend.capture.ladder import Ladder
+from autostrategy.backend.capture.ladder import Ladder, View
 from autostrategy.backend.capture.model import Model, ancestry, state_sources
 from autostrategy.backend.capture.patching import replaced
 from autostrategy.backend.capture.program import Scopes
@@ -167,7 +167,16 @@ class LayerModel(Model):
             if not root.training:
                 root.train()
 
-    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
+    def lessons(self, mode: str) -> int:
+        return self._ladders[mode].version
+
+    def gathering_line(self, mode: str) -> str:
+        return self._ladders[mode].gathering_line
+
+    def trace(
+        self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None, view: View = View.OWN
+    ) -> Graph:
+        self._ladders[mode].view = view
         if not self.follow_assignments():
             raise ModelError(
                 "the model has other layers or weights than in the last batch; run one on every rank first"
@@ -190,6 +199,8 @@ class LayerModel(Model):
         program = recording.program
         state = [(source, value, self._adopt(None, tensor)) for source, value, tensor in program.captured]
         outputs = {name: Output(value) for name, value in recording.outputs.items()}
+        writes = program.lifter.weight_writes
+        outputs |= {f"{WRITE}{weight.name}": Output(writes[value]) for _, value, weight in state if value in writes}
         return self._graph(ops, state, program.feeds, outputs).replace(assumes=assumptions)
 
     def _trace_static(self, mode: str, specs: Sequence[Spec]) -> Graph:

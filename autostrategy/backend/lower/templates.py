@@ -6,7 +6,7 @@ Rebuilding ops through Paddle's Python functions is not general: many gradient o
 import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from itertools import zip_longest
 from typing import Any
 
@@ -67,6 +67,16 @@ def template_of(op: Any) -> Template:
         mutates = pir.get_op_inplace_info(op) if op.name().endswith("_") else {}
         _templates[key] = Template(copy, {key: _plain(value) for key, value in attrs.items()}, mutates)
     return _templates[key]
+
+
+@lru_cache(maxsize=4096)
+def with_shape(template: Template, shape: tuple[int, ...]) -> Template:
+    """For an op that has its result's shape as an attribute."""
+    program = paddle.static.Program()
+    with modes.building(program):
+        copy = _clone(template.op, _placeholder("float32"))
+        copy.set_int_array_attr("shape", list(shape))
+        return template_of(copy)
 
 
 @cache

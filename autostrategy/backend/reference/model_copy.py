@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from autostrategy.backend import tensors
+from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.capture.specs import Spec
 from autostrategy.backend.state.released import Editor
@@ -44,8 +45,17 @@ class _Copy(Weight):
 class ModelCopy(Model):
     def __init__(self, model: Model) -> None:
         super().__init__()
+        self.declares_sizes = model.declares_sizes
         self._model, self.keys, self.dropped = model, dict(model.keys), dict(model.dropped)
         self.weights = {name: _Copy(weight) for name, weight in model.weights.items()}
 
-    def trace(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None) -> Graph:
-        return self._model.trace(mode, specs, example)
+    def trace(
+        self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None, view: View = View.OWN
+    ) -> Graph:
+        return self._model.trace(mode, specs, example, view)
+
+    def lessons(self, mode: str) -> int:
+        return self._model.lessons(mode)
+
+    def gathering_line(self, mode: str) -> str:
+        return self._model.gathering_line(mode)

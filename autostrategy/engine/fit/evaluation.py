@@ -1,6 +1,7 @@
 """The loops of evaluate and predict, and the logs of all loops."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,22 +45,44 @@ def callbacks_for(
     )
 
 
+class _Mean:
+    """Of a loss over batches. Each addend counts by what it is a mean over, such as tokens, or else by samples."""
+
+    def __init__(self) -> None:
+        self._sums: dict[tuple[int, bool], np.ndarray] = defaultdict(lambda: np.zeros(2))
+        self._by_samples, self._lengths = np.zeros(2), set[int]()
+
+    def add(self, loss: float, addends: Sequence[tuple[float, float | None]], samples: int) -> float:
+        """Returns the mean so far."""
+        self._by_samples += loss * samples, samples
+        self._lengths.add(len(addends))
+        for number, (value, count) in enumerate(addends):
+            weight = samples if count is None else count
+            self._sums[number, count is not None] += (value * weight, weight) if weight else 0
+        sums = [self._addend(number) for number in range(len(addends))]
+        if len(self._lengths) > 1 or not sums or not all(weight for _, weight in sums):
+            sums = [self._by_samples]
+        return float(sum(total / weight for total, weight in sums))
+
+    def _addend(self, number: int) -> np.ndarray:
+        """A batch without a divisor has had nothing to count if its addend is 0. Otherwise there is no common one."""
+        counted, others = self._sums[number, True], self._sums[number, False]
+        return others if not counted[1] else np.zeros(2) if others[0] else counted
+
+
 def evaluate(runner: Runner, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
-    """The loss and each of its terms is the mean over the batches, weighted by their samples."""
     progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
     metrics = runner.metrics
     metrics.reset()
     notify("eval_begin", {"steps": batches.steps, "metrics": ["loss", *metrics.names]})
     logs: Logs = {}
-    sums: dict[str, tuple[float, int]] = {}
+    means: dict[str, _Mean] = defaultdict(_Mean)
     with progress, batches.opened() as items:
         for step, batch in enumerate(items):
             notify("eval_batch_begin", step, logs)
             logs = runner.run("eval", batch) | {"step": step + 1}
             for name in ("loss", *runner.terms) if "loss" in logs else ():
-                total, samples = sums.get(name, (0.0, 0))
-                sums[name] = total + logs[name] * logs["batch_size"], samples + logs["batch_size"]
-            logs |= {name: total / samples for name, (total, samples) in sums.items()}
+                logs[name] = means[name].add(logs[name], runner.addends.get(name, ()), logs["batch_size"])
             progress.advance(step + 1, logs["batch_size"], shown(logs, runner))
             notify("eval_batch_end", step, logs)
     notify("eval_end", logs)

@@ -33,6 +33,7 @@ class Update:
         if self._scaling and (self._counters.loss_scale is None or not self._scaling.dynamic):
             self._counters.loss_scale = self._scaling.initial
         self.loss_scale = (self._scaling and self._counters.loss_scale) or 1.0
+        self.correction = 1.0  # of gradients that backward has computed before the loss's divisor was known
         self._rate = optimizer.learning_rate()
         self._scales: dict[str, float] = {}
         self._trust: dict[str, float] = {}
@@ -42,6 +43,11 @@ class Update:
         self.grad_norm: float | None = None
         for bucket_state in self._buckets:
             bucket_state.begin_update()
+
+    @property
+    def unscale(self) -> float:
+        """What makes the gradients in the buckets the true ones."""
+        return self.correction / self.loss_scale
 
     def run_hooks(self, name: str) -> None:
         """On every rank, a weight's hooks get what they would on one device: its whole gradient, unscaled."""
@@ -78,7 +84,7 @@ class Update:
                 sums = kernels.sums_of_squares([bucket_state.slot("grad").read(low, high) for _, low, high in parts])
                 squares.update(zip((member.name for member, _, _ in parts), sums))
         self._state.check_swaps("the update was dropped, and no weight was changed")
-        norms = np.sqrt(self._summed([squares], "the gradient norm")[0]) / self.loss_scale
+        norms = np.sqrt(self._summed([squares], "the gradient norm")[0]) * abs(self.unscale)
         broken = [name for name, norm in zip(self._names, norms) if not math.isfinite(norm)]
         if broken and self._scaling is None:
             raise FloatingPointError(
@@ -112,7 +118,7 @@ class Update:
                 groups[clip.group] += norm * norm
         self.grad_norm = math.sqrt(sum(groups.values())) if groups else None
         for name, norm in norms.items():
-            self._scales[name] = 1 / self.loss_scale
+            self._scales[name] = self.unscale
             if (clip := self._hyperparams[name].clip) and clip.kind != "value":
                 norm = math.sqrt(groups[clip.group]) if clip.kind == "global_norm" else norm
                 self._scales[name] *= clip.limit / norm if norm > clip.limit else 1.0

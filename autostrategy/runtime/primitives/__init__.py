@@ -7,8 +7,9 @@ from typing import Any
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Op, Primitive
 from autostrategy.graph.intrinsics import Intrinsic
+from autostrategy.graph.primitives.batch import WHOLE
 from autostrategy.runtime.context import ExecutionContext
-from autostrategy.runtime.primitives import buckets, collectives, optimizer, python
+from autostrategy.runtime.primitives import batch, buckets, collectives, optimizer, python
 
 
 def implementation(primitive: Primitive) -> Callable[..., Any]:
@@ -30,7 +31,9 @@ def _wait(ctx: ExecutionContext, op: Op, pending: Future[Tensor]) -> Tensor:
 
 
 def _store(ctx: ExecutionContext, op: Op, buffer: Tensor, value: Tensor) -> None:
-    if ctx.micro_batch.real:
+    if WHOLE in op.marks:  # the micro-batches that follow must read the old value too
+        ctx.whole.stores[id(buffer)] = buffer, value
+    elif ctx.micro_batch.real:
         buffer.copy_(value.reshape(buffer.shape), True)
 
 
@@ -38,6 +41,7 @@ _INTRINSICS: dict[Intrinsic, Callable[..., Any]] = {
     Intrinsic.START: _start,
     Intrinsic.WAIT: _wait,
     Intrinsic.STORE: _store,
+    **batch.INTRINSICS,
     **buckets.INTRINSICS,
     **collectives.INTRINSICS,
     **optimizer.INTRINSICS,

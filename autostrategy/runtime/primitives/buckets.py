@@ -100,7 +100,7 @@ def _average_buffers(ctx: ExecutionContext, op: Op) -> None:
     axes = ctx.axes
     buffers: list[Tensor] = [ctx.state.value(name) for name in op.attrs["buffers"]]
     shares = [ctx.rank_share * (axes.has_first_copy() and axes.stage == writer) for writer in op.attrs["_writers"]]
-    parts = [tensors.to_numpy(buffer).ravel() * np.float64(share) for buffer, share in zip(buffers, shares)]
+    parts = [tensors.to_numpy(b).ravel() * np.float64(s) if s else np.zeros(b.size) for b, s in zip(buffers, shares)]
     flat = tensors.from_numpy(np.concatenate(parts))
     ctx.group(WORLD).all_reduce(flat, "the average of the buffers")
     for buffer, mean in zip(buffers, np.split(tensors.to_numpy(flat), np.cumsum([part.size for part in parts]))):

@@ -1,11 +1,12 @@
-"""An op that mixes the samples of a batch sees one piece at a time, so it must be reported."""
+"""An op that mixes the samples of a batch runs on all of them, and no other op does."""
 
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
 from paddle.nn import functional as F
-from parity import features, merged, sgd
+from parity import Task, assert_matches, features, merged, sgd
+from runs import engine_for
 
 from autostrategy import auto
 
@@ -41,25 +42,32 @@ APART = {
 }
 
 
-def is_reported(mix, capsys, samples=8):
-    model = nn.Linear(7, 6)
-    engine = auto.Engine(model, lambda x, y: F.cross_entropy(x + mix(x, y), y), sgd(model), strategy=merged(2))
-    engine.step(*features(7)(np.random.default_rng(0), samples))
-    return "looks across the samples" in capsys.readouterr().err
+def gathers(mix, samples=8, is_random=False):
+    task = Task(lambda: nn.Linear(7, 6), features(7), lambda x, y: F.cross_entropy(x + mix(x, y), y))
+    if not is_random:
+        assert_matches(task, merged(2), sizes=[samples])
+    return "batch_gather" in engine_for(task, {}).dry_run(*task.batches([samples])[0], world_size=2)
 
 
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("name", ALONG)
-def test_only_work_along_the_samples_is_reported(name, axis, capsys):
-    assert is_reported(lambda x, y: ALONG[name](x, axis), capsys) == (axis == 0)
+def test_only_work_along_the_samples_gathers_them(name, axis):
+    assert gathers(lambda x, y: ALONG[name](x, axis), is_random=name == "randperm") == (axis == 0)
 
 
 @pytest.mark.parametrize("name", MIXING)
-def test_other_ways_to_mix_samples_are_reported(name, capsys):
-    assert is_reported(MIXING[name], capsys)
+def test_other_ways_to_mix_samples_gather_them(name):
+    assert gathers(MIXING[name])
 
 
 @pytest.mark.parametrize("samples", [2, 8])
 @pytest.mark.parametrize("name", APART)
-def test_samples_that_stay_apart_are_not(name, samples, capsys):
-    assert not is_reported(APART[name], capsys, samples)
+def test_samples_that_stay_apart_are_not_gathered(name, samples):
+    assert not gathers(APART[name], samples)
+
+
+def test_all_micro_batches_draw_one_permutation_of_the_batch():
+    model = nn.Linear(1, 1, nn.initializer.Constant(1), False)
+    shuffled = lambda x, y: (x[paddle.randperm(8)] + y).mean()  # noqa: E731
+    values = 2.0 ** np.arange(8, dtype="float32")[:, None]
+    assert auto.Engine(model, shuffled, sgd(model), strategy=merged(4)).step(values, 0 * values) == values.mean()

@@ -311,9 +311,9 @@ def test_named_layers_and_their_weights_stay_in_float32():
 def test_the_weights_of_pieces_are_never_rounded():
     everything = ["multiply", "divide", "sum", "mean", "scale", "add"]
     graph = gpu_graph(SMALL_GPT, merged(3, **amp("bfloat16", custom_white_list=everything, use_promote=False)))
-    weighing = [op for value, feed in graph.feeds.items() if feed.kind == "total" for op in graph.users[value]]
+    (total,) = (op for op in graph.ops if op.kind == "batch_sum")
+    weighing = [op for op in graph.ops if total.result in op.inputs or total.args[0] in op.results]
     assert {op.result.dtype for op in weighing if op.result.is_float} == {"float32"}
-    assert "bfloat16" not in {value.dtype for op in graph.prelude.ops for value in op.results}
 
 
 def test_a_constant_outside_the_range_of_float16_promotes_its_op():

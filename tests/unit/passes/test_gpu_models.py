@@ -181,12 +181,12 @@ def normalized(norm):
     return nn.Sequential(nn.Conv2D(3, 4, 3), norm(4), nn.Flatten(), nn.Linear(16, 5))
 
 
-def test_sync_batch_norm_is_batch_norm_and_says_so_on_several_ranks():
+def test_sync_batch_norm_sums_over_several_ranks_and_is_batch_norm_on_one():
     model, plain = built(normalized, nn.SyncBatchNorm), built(normalized, nn.BatchNorm2D)
     (batch,), loss = Task(None, features(3, 4, 4)).batches([4]), nn.CrossEntropyLoss()
     engine = auto.Engine(model, loss, sgd(model))
-    assert "SyncBatchNorm runs as plain batch norm" in engine.dry_run(*batch, world_size=2, device="gpu")
-    assert "SyncBatchNorm runs" not in engine.dry_run(*batch, world_size=1)
+    assert "rank_sum(" in engine.dry_run(*batch, world_size=2, device="gpu")
+    assert "rank_sum(" not in engine.dry_run(*batch, world_size=1)
     engine.step(*batch)
     eager_step(plain, loss, sgd(plain), *batch)
     assert_same_weights(engine.state_dict(), weights_of(plain))

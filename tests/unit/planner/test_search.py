@@ -91,13 +91,14 @@ def test_fields_that_are_set_stay_and_take_effect(fields, monkeypatch):
 
 class Centred(nn.Linear):
     def forward(self, x):
-        return super().forward(x - x.max(axis=0, keepdim=True))
+        y = super().forward(x)
+        return y - y.max(axis=0, keepdim=True)
 
 
 @pytest.mark.parametrize(
     ("task", "fields", "dp", "note"),
     [
-        (Task(lambda: Centred(7, 5), features(7)), {}, {1}, "looks across the samples"),
+        (Task(lambda: Centred(7, 5), features(7)), {}, {1, 2}, "relates the samples"),
         (Task(lambda: nn.Sequential(nn.Linear(7, 5), nn.BatchNorm1D(5)), features(7)), {}, {1, 2}, "batch norm"),
         (WIDE, {"gradient_scale": False}, {2}, "gradient_scale: the result depends on the dp size"),
         (WIDE, {"split_data": False}, {2}, "split_data: the result depends on the dp size"),

@@ -32,10 +32,12 @@ from autostrategy import auto
 from autostrategy.models.gpt import GPT
 from autostrategy.strategy.section import section_type
 
-# Shown by tests/unit/engine/test_autotune.py and tests/unit/planner/test_search.py, and the first by
-# tests/parity/test_regions_with_features.py.
+# Shown by tests/unit/engine/test_autotune.py and tests/unit/planner/test_search.py, the first by
+# tests/parity/test_regions_with_features.py, and the next two by tests/distributed/test_whole_batch.py.
 SHOWN_ELSEWHERE = {
     "eager_regions",
+    "whole_batch_loss",
+    "sync_batch_norm",
     "auto_mode",
     "planner.cluster",
     "planner.memory",

@@ -27,6 +27,10 @@ class _LentTable(MutableMapping[str, Any]):
     def __delitem__(self, key: str) -> None:
         del self.own[key]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> dict[str, Any]:
+        """A copy of a layer gets the values that it is lent."""
+        return {key: tensor if tensor is None else tensor.detach().clone() for key, tensor in self.items()}
+
     def __contains__(self, key: object) -> bool:
         return key in self.own
 

@@ -14,6 +14,7 @@ from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.activity import names_in
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
+from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import ABSENT, Change, Contents, holding
 from autostrategy.backend.capture.regions import autograd
@@ -36,7 +37,7 @@ class Probe:
         self.region, self._program, self._ladder = region, program, program.ladder
         self.writes: list[Change] = []  # to Python's state
         self.reaches: dict[Value, set[Value]] = {}  # each result, and the inputs to which it gives a gradient
-        self.hooked: set[int] = set()
+        self.touched: set[int] = set()  # tensors that were given a hook or other values
         self._lender = Lender(
             [layer for _, layer in region.model.layers.values()], region.model.weight_of, self._supply
         )
@@ -128,6 +129,8 @@ class Probe:
         self._loans, self._before = [], region.state.contents()
         sources = [program.converted(source) for source in sources]
         examples = [program.examples[program.lifted(source)] for source in sources]
+        if len(region.parts) == 1 and self._ladder.view is View.WHOLE and region.site not in self._ladder.per_sample:
+            region.examples = examples
         self._running.enter_context(self._eagerly())
         self._fetched = self._running.enter_context(fetches.collected())
         for index, (source, example) in enumerate(zip(sources, examples)):
@@ -151,7 +154,7 @@ class Probe:
     def _borrow(self, key: str, source: Any, example: Tensor | None, is_weight: bool) -> Loan | None:
         value = self._program.lifted(source)
         needs_gradient = value in self._program.lifter.carrying or (value.is_float and not source.stop_gradient)
-        loan = None if example is None else Loan(example, needs_gradient, not (is_weight and needs_gradient))
+        loan = None if example is None else Loan(example, needs_gradient, is_copied=True)
         if loan and needs_gradient:
             self._leaves[autograd.address(loan.leaf)] = loan.leaf, value
         self._part.inputs.append(Input(key, is_weight, needs_gradient))
@@ -193,7 +196,7 @@ class Probe:
         keys = [f"{region.site}>{towards}:{index}" for index in range(len(results))]
         for index, (about, (_, loan)) in enumerate(zip(part.inputs, self._loans)):
             now = self._lender.lent[about.key] if about.is_weight else loan and loan.tensor
-            if loan and (about.key in self._ladder.written or id(now) in self.hooked or loan.is_written(now, True)):
+            if loan and (about.key in self._ladder.written or id(now) in self.touched or loan.is_written(now, True)):
                 self._ladder.written.add(about.key)
                 part.written.append(index)
                 results.append(now)

@@ -1,12 +1,12 @@
 """What tracing has recorded of a call that runs eagerly."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from autostrategy.backend.capture.activity import Activity
-from autostrategy.backend.capture.ladder import Cause
+from autostrategy.backend.capture.ladder import Cause, Ladder
 from autostrategy.backend.capture.python_state import Place, PythonState
 from autostrategy.backend.capture.regions.trees import Tree
 from autostrategy.backend.state.weights import Weight
@@ -44,6 +44,7 @@ class Region:
     cause: Cause
     function: Callable[..., Any]
     model: Layers
+    ladder: Ladder
     state: PythonState
     mode: str
     tracks_gradients: bool
@@ -52,6 +53,15 @@ class Region:
     activity: Activity = field(default_factory=Activity)
     inherits: list[tuple[Place, Any]] = field(default_factory=list)  # what its callers have set, such as `self.inputs`
     is_stateful: bool = False  # it shares Python state with other calls
+    examples: list[Any] = field(default_factory=list)  # of its arguments, until it is known whether it mixes samples
+
+    @property
+    def is_per_sample(self) -> bool:
+        return self.ladder.per_sample.get(self.site, False)
+
+    @property
+    def has_batch_norm(self) -> bool:
+        return self.site in self.ladder.with_batch_norm
 
     @property
     def site(self) -> str:
@@ -78,3 +88,17 @@ class Part:
     loose: list[tuple[Place, Any]] = field(default_factory=list)  # where weights are, outside the layers' tables
     idle: set[int] = field(default_factory=set)  # inputs that need a gradient, but got none in the trace
     flops: float = 0.0
+    communicates: bool = False
+
+    def resized(
+        self, twin: "Part", size: Callable[[int, int], int], shapes: Sequence[tuple[int, ...]]
+    ) -> "Part | None":
+        """For another number of samples. `size` gives an integer from this part's and its twin's."""
+        if not (self.gives and twin.gives and self.takes.is_like(twin.takes) and self.gives.is_like(twin.gives)):
+            return None
+        takes, gives = (
+            own._replace(numbers=tuple(map(size, own.numbers, other.numbers)))
+            for own, other in ((self.takes, twin.takes), (self.gives, twin.gives))
+        )
+        results = [result._replace(shape=shape) for result, shape in zip(self.results, shapes)]
+        return replace(self, takes=takes, gives=gives, results=results)

@@ -45,6 +45,15 @@ class Loan:
             self.tensor = self.leaf.clone() if is_copied else self.leaf
         self._version, self._stops = self.tensor.inplace_version, self.tensor.stop_gradient
 
+    @property
+    def gradient(self) -> Tensor | None:
+        if (grad := self.leaf._grad_ivar()) is None or not grad._is_initialized():
+            return None
+        if grad.is_selected_rows():  # of a sparse embedding
+            rows = paddle.to_tensor(grad.rows(), "int64")
+            return paddle.index_add(paddle.zeros_like(self.leaf), rows, 0, grad._get_tensor_from_selected_rows())
+        return tensors.alias(grad.contiguous())
+
     def is_written(self, now: Tensor, by_value: bool) -> bool:
         """Some kernels write an operand without counting that, which shows only in its values."""
         if now is not self.tensor or now.inplace_version != self._version or now.stop_gradient > self._stops:
@@ -128,7 +137,7 @@ class Tape:
         if tensor is None:  # a buffer without memory, such as an RNN's dropout state
             self._lender.lent[about.key] = self._region.model.weights[about.key].param
             return None
-        is_watched = not about.needs_gradient and (tensor.size <= _WATCHED or index in part.written)
+        is_watched = index in part.written or (not about.needs_gradient and tensor.size <= _WATCHED)
         loan = Loan(tensor, about.needs_gradient, is_watched or not about.is_weight)
         if about.is_weight:
             self._lender.lend(self._region.model.weights[about.key], loan.tensor)
@@ -216,9 +225,4 @@ def _absent(region: Region, lacking: list[MissError], weight: Weight) -> Tensor:
 
 
 def _gradient(loan: Loan | None) -> Tensor | None:
-    if loan is None or (grad := loan.leaf._grad_ivar()) is None or not grad._is_initialized():
-        return None
-    if grad.is_selected_rows():  # of a sparse embedding
-        rows = paddle.to_tensor(grad.rows(), "int64")
-        return paddle.index_add(paddle.zeros_like(loan.leaf), rows, 0, grad._get_tensor_from_selected_rows())
-    return tensors.alias(grad.contiguous())
+    return loan and loan.gradient

@@ -14,7 +14,7 @@ import paddle
 from autostrategy.backend.capture.breaks import GraphBreak
 
 _TENSORS = (paddle.Tensor, paddle.pir.Value)
-_PLAIN = frozenset((bool, int, float, str, bytes, type(None), tuple))
+_PLAIN = frozenset((bool, float, str, bytes, type(None), tuple))
 _KEPT = (type, FunctionType, BuiltinFunctionType, MethodType, ModuleType, paddle.nn.Layer, paddle.dtype)
 
 
@@ -23,11 +23,15 @@ class Tree(NamedTuple):
 
     pickled: bytes
     kept: tuple[Any, ...]  # layers, functions and the model's own objects, which are not copied
+    numbers: tuple[int, ...]  # its integers, some of which may count the samples
 
     def filled(self, tensors: Sequence[Any]) -> Any:
         return _Unpickler(self, tensors).load()
 
     def matches(self, other: "Tree") -> bool:
+        return self.numbers == other.numbers and self.is_like(other)
+
+    def is_like(self, other: "Tree") -> bool:
         pairs = zip(self.kept, other.kept)
         return self.pickled == other.pickled and all(a is b or (_is_value(a) and a == b) for a, b in pairs)
 
@@ -42,29 +46,33 @@ class _Pickler(pickle.Pickler):
         self.fast = True  # no memo, whose use would depend on which equal objects are identical
         self.tensors: dict[int, tuple[int, Any]] = {}
         self.kept: list[Any] = []
+        self.numbers: list[int] = []
         self._is_kept = is_kept
 
     def persistent_id(self, item: Any) -> Any:
         if type(item) in _PLAIN:
             return None
+        if type(item) is int:
+            self.numbers.append(item)
+            return "number", str(len(self.numbers) - 1)
         if isinstance(item, _TENSORS):
-            return "tensor", self.tensors.setdefault(id(item), (len(self.tensors), item))[0]
+            return "tensor", str(self.tensors.setdefault(id(item), (len(self.tensors), item))[0])
         if isinstance(item, paddle.Size):
             return "size", tuple(item)
         if isinstance(item, (*_KEPT, paddle.base.core.Place)) or self._is_kept(item):
             self.kept.append(item)
-            return "kept", len(self.kept) - 1
+            return "kept", str(len(self.kept) - 1)
         return None
 
 
 class _Unpickler(pickle.Unpickler):
     def __init__(self, tree: Tree, tensors: Sequence[Any]) -> None:
         super().__init__(io.BytesIO(tree.pickled))
-        self._tables = {"tensor": tensors, "kept": tree.kept}
+        self._tables = {"tensor": tensors, "kept": tree.kept, "number": tree.numbers}
 
     def persistent_load(self, key: Any) -> Any:
         if key[0] != "size":
-            return self._tables[key[0]][key[1]]
+            return self._tables[key[0]][int(key[1])]
         return paddle.Size(list(key[1]))
 
 
@@ -75,4 +83,6 @@ def flattened(nest: Any, is_kept: Callable[[Any], bool]) -> tuple[Tree, list[Any
         pickler.dump(nest)
     except Exception as error:
         raise GraphBreak(f"a call passes an object that cannot be taken apart ({error})") from None
-    return Tree(file.getvalue(), tuple(pickler.kept)), [tensor for _, tensor in pickler.tensors.values()]
+    return Tree(file.getvalue(), tuple(pickler.kept), tuple(pickler.numbers)), [
+        tensor for _, tensor in pickler.tensors.values()
+    ]
