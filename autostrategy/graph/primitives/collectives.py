@@ -51,3 +51,5 @@ REDUCE_SCATTER: Primitive = _collective("reduce_scatter", Intrinsic.REDUCE_SCATT
 # These two give a value of whose gradient each rank computes only a term.
 SHARE = _collective("share", lambda ctx, op, whole: whole, lambda: ALL_REDUCE, view=True)
 GATHER_TO_SHARE = _collective("all_gather", Intrinsic.ALL_GATHER, lambda: REDUCE_SCATTER, rounds=1)
+# For a reader of such a value that computes the whole gradient on every rank, which must count only once.
+UNSHARE = _collective("unshare", lambda ctx, op, whole: whole, lambda: ON_FIRST_RANK, view=True)
