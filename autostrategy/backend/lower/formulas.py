@@ -184,8 +184,9 @@ def _unpadded(
 
 
 def _unpacked(qkv: Any) -> tuple[Any, Any, Any]:
-    *groups, k, v = paddle.unbind(qkv, qkv.ndim - 3)
-    return paddle.concat(groups, qkv.ndim - 3) if len(groups) > 1 else groups[0], k, v
+    axis = qkv.ndim - 3
+    q, k, v = (part.flatten(axis, axis + 1) for part in paddle.split(qkv, [qkv.shape[axis] - 2, 1, 1], axis))
+    return q, k, v
 
 
 def _packed(qkv: Any, *rest: Any, **attrs: Any) -> Any:
