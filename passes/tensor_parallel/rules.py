@@ -34,6 +34,17 @@ def _expanded(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return _with(rewriter, op, op.result.shape)
 
 
+def _tiled(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
+    old, new = op.args[0].shape, op.result.shape
+    return _with(rewriter, op, [size // own for size, own in zip(new, (1,) * (len(new) - len(old)) + old)])
+
+
+def _repeated(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
+    axis = op.attrs["axis"]
+    snippet = op_builder.call(paddle.repeat_interleave, (op.args[0], op.result.shape[axis], axis), {})
+    return rewriter.splice(snippet, op.args[:1], like=op.results)
+
+
 def _sections(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return _with(rewriter, op, [result.shape[op.args[0].sharding.over(TENSOR).dim] for result in op.results])
 
@@ -44,22 +55,24 @@ def _sliced(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return _with(rewriter, op, starts, [span.stop * new[axis] // old[axis] for axis, span in bounds])
 
 
-_RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
+RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
 # For a factor that `rewrites`. Each is given the op on this rank's parts and the whole op, and returns the results.
 _EMITTERS: dict[str, Callable[[Rewriter, Op, Op], Sequence[Value]]] = {
-    **dict.fromkeys(_RESHAPES, _reshaped),
+    **dict.fromkeys(RESHAPES, _reshaped),
     "cross_entropy_with_softmax": cross_entropy,
     "embedding": look_up,
     "expand": _expanded,
+    "repeat_interleave": _repeated,
     "slice": _sliced,
     "split": _sections,
     "split_with_num": _kept,  # every section is divided alike, so they stay equal
+    "tile": _tiled,
 }
 
 
 def emit_local(rewriter: Rewriter, op: Op, whole: Op, factor: Factor | None) -> Sequence[Value]:
     kind = op.kind.removesuffix("_")
-    return (_EMITTERS[kind] if factor and (factor.rewrites or kind in _RESHAPES) else _kept)(rewriter, op, whole)
+    return (_EMITTERS[kind] if factor and (factor.rewrites or kind in RESHAPES) else _kept)(rewriter, op, whole)
 
 
 def has_rule(op: Op) -> bool:
@@ -67,10 +80,13 @@ def has_rule(op: Op) -> bool:
 
 
 def divisible_factors(op: Op) -> list[Factor]:
-    if not has_rule(op) or not op.result.numel or not all(value.is_static for value in (*op.inputs, *op.results)):
+    if not has_rule(op) or not all(value.is_static for value in (*op.inputs, *op.results)):
         return []
-    can_rewrite = op.kind.removesuffix("_") in _EMITTERS
-    return [f for f in factors_of(op) if f.kind is not FactorKind.WHOLE and (can_rewrite or not f.rewrites)]
+    kind = op.kind.removesuffix("_")
+    if not op.result.numel:  # such as the features that a rotary embedding leaves unturned, when it turns them all
+        passed = (f for f in factors_of(op) if f.kind is FactorKind.PASSED and not f.rewrites)
+        return [f for f in passed if kind not in RESHAPES and all(dim.length for dim in f.dims if dim)]
+    return [f for f in factors_of(op) if f.kind is not FactorKind.WHOLE and (kind in _EMITTERS or not f.rewrites)]
 
 
 def shardings_through(op: Op, port: int, split: Shard, parts: int) -> list[OpSharding | None]:

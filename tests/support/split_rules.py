@@ -87,6 +87,8 @@ EXAMPLES = {
     "expand": Example(lambda x: x.expand([2, -1, 4, 4]), (0,), (0, 2), shapes=((4, 1, 4),)),
     "tile": Example(lambda x: x.tile([1, 2, 1, 3]), (0, 1, 2)),
     "repeat_interleave": Example(lambda x: x.repeat_interleave(3, 1), (0, 1)),
+    "tile_of_one": Example(lambda x: x.tile([2, 1, 4, 1]), (0,), (0, 2), shapes=((4, 1, 4),)),
+    "repeat_of_one": Example(lambda x: x.repeat_interleave(4, -2), (0,), (1,), shapes=((4, 1, 4),)),
     "swiglu": Example(F.swiglu, (0,), (2,), (2,)),
     "swiglu_of_two": _TWINS(F.swiglu, (2,)),
     "concat": _TWINS(lambda x, y: paddle.concat([x, y], 1), (0, 1)),

@@ -236,10 +236,17 @@ def expand(op: Op) -> list[Factor]:
     return rewriting(labelled(op, [_last(op.args[0])], [_last(op.result)]))
 
 
+def _repeating(op: Op, old: Dim, new: Dim, period: int) -> Factor:
+    """The copies of an axis of length 1 are all alike, so any number of them can be made from the whole operand."""
+    if old.length == 1 and new.length > 1:
+        return factor(op, {len(operands(op)): new}, new.length)._replace(rewrites=True)
+    return _first_to_result(op, old, new, period)
+
+
 def tile(op: Op) -> list[Factor]:
     old, new = op.args[0].shape, op.result.shape
     return [
-        _first_to_result(op, Dim(len(old) + axis, old[axis]), Dim(len(new) + axis, new[axis]), old[axis])
+        _repeating(op, Dim(len(old) + axis, old[axis]), Dim(len(new) + axis, new[axis]), old[axis])
         for axis in _last(op.args[0])
     ]
 
@@ -247,9 +254,7 @@ def tile(op: Op) -> list[Factor]:
 def repeat_interleave(op: Op) -> list[Factor]:
     (axis,) = axes_of(op, "axis")
     old, new = Dim(axis, op.args[0].shape[axis], op.attrs["repeats"]), Dim(axis, op.result.shape[axis])
-    return _apart_from(op, [axis]) + [_first_to_result(op, old, new, new.length)] * (
-        op.attrs.get("output_size", -1) < 0
-    )
+    return _apart_from(op, [axis]) + [_repeating(op, old, new, new.length)] * (op.attrs.get("output_size", -1) < 0)
 
 
 def swiglu(op: Op) -> list[Factor]:
