@@ -5,9 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from autostrategy.graph import Op, Shard, Value
+from autostrategy.graph.analysis import downstream
+from autostrategy.graph.ops import FactorKind, Trait, has
 
+from .adapters import over_rank
 from .layouts import PARTIAL, OpSharding, can_pad, solve
 from .regions import Blocked, Choices, Region
+from .rules import divisible_factors
 from .vocabulary import by_class
 
 
@@ -18,11 +22,13 @@ def choose_pairs(choices: Choices) -> dict[Op, Op]:
     which the sizes did not divide, for the rows that failed for that reason.
     """
     uneven: dict[Op, Op] = {}
+    rows = _possible_rows(choices)
     for patient in (False, True):
-        for op, factor in choices.linear.items():
+        for op in rows:
             if op in choices.shardings:
                 continue
-            region, sharding = Region(choices, closed=True, patient=patient), solve(op, factor, {}, choices.parts)
+            region = Region(choices, closed=True, patient=patient)
+            sharding = solve(op, choices.linear[op], {}, choices.parts)
             try:
                 if sharding is None:
                     raise Blocked(op)
@@ -32,9 +38,27 @@ def choose_pairs(choices: Choices) -> dict[Op, Op]:
                 if blocked.uneven:
                     uneven.setdefault(op, blocked.uneven)
             else:
-                if region.last_column >= 0:
+                if region.columns:
                     region.commit()
     return uneven
+
+
+def _possible_rows(choices: Choices) -> list[Op]:
+    """In the order in which to try them.
+
+    A product with projected positions, head by head, looks like a linear op since they do not depend on the batch.
+    It comes last, so that the attention around it is split by head and not within each head.
+    """
+    constant = [op for op in choices.graph.ops if choices.batched.isdisjoint(op.inputs)]
+    projected = downstream(constant, (op.result for op in constant if has(op, Trait.LOW_PRECISION)))
+
+    def is_score(op: Op) -> bool:
+        if projected.isdisjoint(op.inputs):
+            return False
+        return any(f.kind is FactorKind.PASSED and all(f.dims[:2]) for f in divisible_factors(op))
+
+    ranks = over_rank(choices)
+    return sorted((op for op in choices.linear if op not in ranks), key=is_score)
 
 
 def pull(choices: Choices, value: Value, split: Shard) -> None:
@@ -64,20 +88,16 @@ def choose_classes(choices: Choices) -> bool:
             with suppress(Blocked):
                 region.adopt(op, sharding)
                 region.grow()
-                if region.last_column >= 0:
+                if region.columns:
                     region.commit()
     return len(choices.shardings) > before
 
 
 def promote_biases(choices: Choices) -> bool:
     """Add each row's bias ahead of the sum. Returns whether there was one."""
-    graph, before = choices.graph, len(choices.shardings)
-    returned = {output.value for output in graph.outputs.values()}
-    for op in choices.linear:
-        readers = graph.users.get(op.result, [])
-        is_row = op in choices.shardings and choices.shardings[op].factor == choices.linear[op]
-        if is_row and len(readers) == 1 and readers[0].kind == "add" and op.result not in returned:
-            (add,) = readers
+    before = len(choices.shardings)
+    for op in filter(choices.is_row, choices.linear):
+        if (add := choices.only_reader(op.result)) and add.kind == "add":
             others = [value for value in add.inputs if value not in choices.batched]
             if others and add.result.shape == op.result.shape:
                 choices.shardings[add] = OpSharding(None, (PARTIAL,) * 3)
@@ -102,6 +122,8 @@ def left_whole(choices: Choices, uneven: dict[Op, Op]) -> Iterator[str]:
         weight = weight_behind(choices, matrix)
         if weight in choices.weights or weight in choices.asked:
             continue
+        if op in choices.shardings and choices.shardings[op].factor is None:
+            continue  # whole by design within a pair, as a single key head and an adapter's narrow matrix are
         if op in choices.shardings:
             reason = "an op without a rule reads the whole weight first, and only its result is split"
         elif at := uneven.get(op):

@@ -1,6 +1,7 @@
 """Rewriting a graph for one rank's parts. It is right whatever was chosen: layouts that differ are converted."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from autostrategy.compiler.pass_manager import Context
@@ -18,15 +19,18 @@ from .rules import emit_local, has_rule, shardings_through
 
 
 class Propagator:
-    def __init__(self, choices: Choices, context: Context, fuse_collectives: bool) -> None:
-        """With `fuse_collectives`, a sum and the slice after it are one reduce-scatter, forward or backward."""
+    def __init__(self, choices: Choices, shared: Iterable[Value], context: Context, fuse_collectives: bool) -> None:
+        """The gradients of the `shared` weights are summed in their buckets, once for each update.
+
+        With `fuse_collectives`, a sum and the slice after it are one reduce-scatter, forward or backward.
+        """
         self._choices, self._context, self._fuses = choices, context, fuse_collectives
         self._graph, self._parts = choices.graph, choices.parts
         self._rewriter = context.rewriter(self._graph)
-        self._layouts: dict[Value, Layout] = dict(choices.weights)
+        self._layouts: dict[Value, Layout] = {**choices.weights, **dict.fromkeys(shared, SHARED)}
         # Each of the graph's values, in the layouts in which this rank has it.
         self._held: dict[tuple[Value, Layout], Value] = {
-            (weight, split): local_type(weight, split, self._parts) for weight, split in choices.weights.items()
+            (weight, layout): local_type(weight, layout, self._parts) for weight, layout in self._layouts.items()
         }
         trained = [variable.value for variable in self._graph.variables.values() if variable.trainable]
         loss = self._graph.outputs["loss"].value if self._graph.training else None
@@ -95,11 +99,11 @@ class Propagator:
         if all(layout is REPLICATE for layout in sharding.layouts):
             self._rewriter.keep(op if args == op.args else op.replace(args=args))
             return
-        layouts = dict(zip(op.results, sharding.layouts[count:]))
+        layouts = {value: self._plain(value, layout) for value, layout in zip(op.results, sharding.layouts[count:])}
         outs = map_args(op.outs, lambda value: local_type(value, layouts[value], self._parts))
-        seed = op.seed and self._rewriter.feed(
-            Feed("seed", self._graph.feeds[op.seed].number, (TENSOR,)), op.seed.shape, op.seed.dtype
-        )
+        seed = op.seed
+        if seed and sharding.factor:  # ranks draw alike for a tensor that each holds whole
+            seed = self._rewriter.feed(Feed("seed", self._graph.feeds[seed].number, (TENSOR,)), seed.shape, seed.dtype)
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
         results = emit_local(self._rewriter, local, op, sharding.factor)
         for (value, layout), result in zip(layouts.items(), results):
@@ -108,8 +112,7 @@ class Propagator:
                 self._move(value, self._summed_layout(value))
 
     def _stays_partial(self, value: Value) -> bool:
-        shardings = (self._choices.shardings.get(op) for op in self._graph.users.get(value, ()))
-        return any(sharding and sharding.layouts[0] is PARTIAL for sharding in shardings)
+        return any(PARTIAL in self._choices.read_as(op, value) for op in self._graph.users.get(value, ()))
 
     def _summed_layout(self, value: Value) -> Layout:
         context, axis = self._context, len(value.shape) - 2
@@ -120,9 +123,13 @@ class Propagator:
             return REPLICATE
         return Shard(axis)
 
+    def _plain(self, value: Value, layout: Layout) -> Layout:
+        return REPLICATE if layout is SHARED and value not in self._with_gradient else layout
+
     def _as(self, value: Value, layout: Layout) -> Value:
-        if layout is SHARED and value not in self._with_gradient:
-            layout = REPLICATE
+        layout = self._plain(value, layout)
+        if layout is REPLICATE and self._layout(value) is SHARED and value not in self._with_gradient:
+            layout = SHARED
         if (value, layout) in self._held:
             return self._held[value, layout]
         if layout is REPLICATE and self._layout(value) is REPLICATE:
@@ -137,6 +144,8 @@ class Propagator:
 
     def _conversion(self, have: Layout, want: Layout) -> tuple[Primitive, Layout]:
         """The last op on the way from one layout to another, and the layout that it reads."""
+        if want is REPLICATE and have is SHARED:
+            return collectives.UNSHARE, have
         if want is REPLICATE:
             return collectives.ALL_REDUCE if have is PARTIAL else collectives.ALL_GATHER, have
         if want is PARTIAL:

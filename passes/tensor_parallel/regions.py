@@ -8,7 +8,7 @@ from autostrategy.graph.analysis import downstream, from_batch
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ops import Factor, FactorKind, operands, ports
 
-from .layouts import PARTIAL, OpSharding, cut_at, cuts, solve
+from .layouts import PARTIAL, Layout, OpSharding, cut_at, cuts, solve
 from .rules import divisible_factors, shardings_through
 
 
@@ -32,6 +32,8 @@ class Choices:
         self.order = {op: index for index, op in enumerate(graph.ops)}
         # The ops that multiply activations by a matrix of weights, each with the factor that it sums over.
         self.linear = {op: factor for op in graph.ops if (factor := self._contraction(op))}
+        self.features = downstream(graph.ops, (op.result for op in self.linear))
+        self.returned = {output.value for output in graph.outputs.values()}
 
     def _contraction(self, op: Op) -> Factor | None:
         matrices = [v for v in op.inputs if v in self.weighted and v not in self.batched and len(v.shape) > 1]
@@ -42,6 +44,18 @@ class Choices:
             if factor.kind is FactorKind.SUMMED and set(matrices) & set(having) and self.batched.intersection(having):
                 return factor
         return None
+
+    def is_row(self, op: Op) -> bool:
+        return op in self.linear and op in self.shardings and self.shardings[op].factor == self.linear[op]
+
+    def read_as(self, op: Op, value: Value) -> set[Layout]:
+        """The layouts in which `op` takes an operand. Empty if nothing has been chosen for it."""
+        layouts = self.shardings[op].layouts if op in self.shardings else ()
+        return {layout for operand, layout in zip(operands(op), layouts) if operand is value}
+
+    def only_reader(self, value: Value) -> Op | None:
+        readers = self.graph.users.get(value, ())
+        return readers[0] if len(readers) == 1 and value not in self.returned else None
 
     def permits(self, subject: Value | Op, split: Shard) -> bool:
         chosen = self.weights.get(subject, split) if isinstance(subject, Value) else split
@@ -60,7 +74,8 @@ class Region:
         self._shardings: dict[Op, OpSharding] = {}
         self._splits: dict[Value, Shard] = {}
         self._queue: deque[Value] = deque()
-        self.last_column, self._first_row = -1, len(choices.order)
+        self.columns: set[Op] = set()
+        self._rows: set[Op] = set()
 
     def adopt(self, op: Op, sharding: OpSharding) -> None:
         choices = self._choices
@@ -83,11 +98,24 @@ class Region:
         choices = self._choices
         split = (value for value, layout in zip(operands(op), sharding.layouts) if isinstance(layout, Shard))
         if sharding.factor == choices.linear[op]:
-            self._first_row = min(self._first_row, choices.order[op])
+            self._rows.add(op)
         elif choices.batched.isdisjoint(split):
-            self.last_column = max(self.last_column, choices.order[op])
-        if self._first_row < self.last_column:
+            self.columns.add(op)
+        if self._has_column_behind_row():
             raise Blocked  # a residual stream: splitting it would move the sums to the wide side of each block
+
+    def _has_column_behind_row(self) -> bool:
+        order, producers = self._choices.order, self._choices.graph.producers
+        first = min(map(order.__getitem__, self._rows), default=len(order))
+        waiting = [op for op in self.columns if order[op] > first]
+        seen = set(waiting)
+        while waiting:
+            sources = {producers[value] for value in waiting.pop().inputs if value in producers} - seen
+            if not sources.isdisjoint(self._rows):
+                return True
+            seen |= sources
+            waiting += (op for op in sources if order[op] > first)
+        return False
 
     def want(self, value: Value, split: Shard) -> None:
         if value not in self._choices.weighted:
@@ -108,7 +136,8 @@ class Region:
                 self._to_producer(graph.producers[value], value)
             elif not choices.permits(value, self._splits[value]):
                 raise Blocked
-            if self._closed and value in choices.batched:
+            # A position bias may be read by every block, and must not join their regions into one.
+            if self._closed and value in choices.features:
                 for op in graph.users.get(value, ()):
                     self._to_reader(op, value)
 

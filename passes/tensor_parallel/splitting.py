@@ -1,5 +1,7 @@
 """The pass that splits weights and activations over the mp ranks."""
 
+from typing import NamedTuple
+
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Graph, Mesh, Op, Shard, Value
 from autostrategy.graph.analysis import dce
@@ -7,15 +9,25 @@ from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.primitives.collectives import ALL_REDUCE, REDUCE_SCATTER
 
 from . import choosing
+from .packing import repack
 from .propagation import Propagator
 from .regions import Choices
 from .requests import asked_axes
+from .sums import merge_backward_sums, merge_forward_sums, shared_weights
+from .unfusing import fused_values, unfuse
 
 _TABLES = "mp_optimization.replace_with_c_embedding"
 _CLASSES = "mp_optimization.replace_with_parallel_cross_entropy"
 _OVERLAP = "mp_optimization.allreduce_matmul_grad_overlapping"
 _PROMOTION = "fused_linear_promotion.enable"
 _PINNED = "split_weights"
+_SHARED = "shared_weights"
+
+
+class _Attempt(NamedTuple):
+    choices: Choices
+    idle: dict[str, str]  # the fields without effect, and why
+    uneven: dict[Op, Op]  # as `choose_pairs` gives it
 
 
 @register_pass("tensor_parallel")
@@ -36,7 +48,9 @@ class TensorParallel(Pass):
                 context.no_effect(field, "mesh.mp is 1")
             return _without_annotations(graph)
         choices = self._choose(_with_live_annotations(graph), context, asked)
-        result = Propagator(choices, context, fuses or not mesh.sp).run()
+        names = context.decide(_SHARED, lambda: {graph.names[weight] for weight in shared_weights(choices)})
+        shared = [value for value, name in graph.names.items() if name in names]
+        result = repack(Propagator(choices, shared, context, fuses or not mesh.sp).run(), context)
         if mesh.sp and not any(op.impl in (ALL_REDUCE, REDUCE_SCATTER) for op in result.ops):
             context.no_effect("mesh.sp", "no layer is split by rows")
         return result
@@ -51,11 +65,41 @@ class TensorParallel(Pass):
         return [field for field, is_on in switches.items() if is_on]
 
     def _choose(self, graph: Graph, context: Context, asked: dict[Value | Op, int | None]) -> Choices:
-        parts, on = context.mesh.mp, self._switched_on()
         pinned: dict[str, Shard] | None = context.decisions.get(_PINNED)
         if pinned is not None:
             asked = asked | {value: pinned[name].dim if name in pinned else None for value, name in graph.names.items()}
-        choices, idle = Choices(graph, parts, asked), {}
+        choices, idle, uneven = self._best_attempt(graph, context.mesh.mp, asked)
+        splits = context.decide(_PINNED, lambda: {graph.names[w]: split for w, split in choices.weights.items()})
+        choices.weights = {value: splits[name] for value, name in graph.names.items() if name in splits}
+        merge_forward_sums(choices)
+        merge_backward_sums(choices)
+        if pinned is None:
+            for field, reason in idle.items():
+                context.no_effect(field, reason)
+            for text in choosing.left_whole(choices, uneven):
+                context.note(f"{context.where('mesh.mp')}: {text}")
+            if not choices.linear and not choices.weights and not choices.shardings:
+                context.no_effect(
+                    "mesh.mp", "the model has no linear layer to split, so its ranks repeat the same work"
+                )
+        return choices
+
+    def _best_attempt(self, graph: Graph, parts: int, asked: dict[Value | Op, int | None]) -> _Attempt:
+        """A fused projection is taken apart only if that gets it split, and nothing else is lost."""
+        first = self._attempt(graph, parts, asked)
+        fused = fused_values(first.choices)
+        while fused:
+            apart, pieces = unfuse(first.choices, fused, self.name)
+            attempt = self._attempt(_with_live_annotations(apart), parts, asked)
+            made_by, chosen = attempt.choices.graph.producers, attempt.choices.shardings
+            gained = [value for value in fused if any(made_by.get(piece) in chosen for piece in pieces[value])]
+            if gained == fused:
+                return attempt if attempt.choices.weights.keys() >= first.choices.weights.keys() else first
+            fused = gained
+        return first
+
+    def _attempt(self, graph: Graph, parts: int, asked: dict[Value | Op, int | None]) -> _Attempt:
+        choices, idle, on = Choices(graph, parts, asked), {}, self._switched_on()
         if _TABLES in on and not choosing.choose_tables(choices):
             idle[_TABLES] = f"the batch indexes no embedding table with rows that can be split {parts} ways"
         if _CLASSES in on and not choosing.choose_classes(choices) and "loss" in graph.outputs:
@@ -67,18 +111,7 @@ class TensorParallel(Pass):
             value = subject.args[0] if isinstance(subject, Op) else subject
             if axis is not None and value in graph.users:
                 choosing.pull(choices, value, Shard(axis))
-        if pinned is None:
-            for field, reason in idle.items():
-                context.no_effect(field, reason)
-            for text in choosing.left_whole(choices, uneven):
-                context.note(f"{context.where('mesh.mp')}: {text}")
-            if not choices.linear and not choices.weights and not choices.shardings:
-                context.no_effect(
-                    "mesh.mp", "the model has no linear layer to split, so its ranks repeat the same work"
-                )
-        pinned = context.decide(_PINNED, lambda: {graph.names[w]: split for w, split in choices.weights.items()})
-        choices.weights = {value: pinned[name] for value, name in graph.names.items() if name in pinned}
-        return choices
+        return _Attempt(choices, idle, uneven)
 
 
 def _without_annotations(graph: Graph) -> Graph:

@@ -116,11 +116,11 @@ ENCODER_TASK = Task(encoder, sequences, nn.MSELoss())
 SORTING_TASK = Task(lambda: stack(7, 12, 5, between=Sorting), features(7))
 
 
-def compiled(task, strategy, world_size=2, samples=4):
+def compiled(task, strategy, world_size=2, samples=4, device=None):
     """The dry run of a task."""
     model = task.build()
     engine = engine_on(task, model, paddle.optimizer.SGD(0.1, parameters=model.parameters()), strategy)
-    return DryRun(engine._session, Batch.of(*task.batches([samples])[0]), world_size, 0, None)
+    return DryRun(engine._session, Batch.of(*task.batches([samples])[0]), world_size, 0, device)
 
 
 def splits(graph):

@@ -24,6 +24,7 @@ from parity import (
     assert_same_weights,
     clipped_sgd,
     eager_step,
+    features,
     merged,
     sgd,
     sharded,
@@ -43,6 +44,7 @@ from split_models import (
     splits,
 )
 from split_rules import RULES_TASK
+from split_transformers import DROPPING_LORA, PACKED, TASKS, unpacked
 
 from autostrategy import auto
 from autostrategy.comm import world
@@ -80,6 +82,73 @@ def from_all_ranks(array):
 )
 def matches_one_device(task, strategy, optimizer):
     assert_matches(task, strategy, optimizer, sizes=(4, 4))
+
+
+@case(2, **{name: (name, MP) for name in TASKS}, **{f"{name}_sp": (name, SP | OPTIMIZED) for name in TASKS})
+def a_transformer_matches_one_device(name, strategy):
+    assert_matches(TASKS[name], strategy, clipped_sgd, sizes=(4, 3))
+
+
+@case(
+    2,
+    lora=("lora", {"fused_passes": {"enable": True}, "recompute": {"enable": True}} | merged(2)),
+    one_key_head=("fused_one_key_head_lora", {"recompute": {"enable": True}} | merged(2)),
+)
+def shared_weights_work_with_other_passes(name, strategy):
+    assert_matches(TASKS[name], MP | strategy, adamw, sizes=(4, 4))
+
+
+@case(4, sharded=merged(2, **MP, **sharded(3)), pipeline={"mesh": {"mp": 2, "pp": 2}, "pipeline": {"enable": True}})
+def shared_weights_work_on_other_axes(strategy):
+    assert_matches(TASKS["fused_one_key_head_lora"], strategy, adamw, sizes=(8, 4))
+
+
+@case(2, **{name: name for name in PACKED})
+def packed_attention_matches_its_formula(name):
+    task = PACKED[name]
+    model, plain = task.build(), task.build()
+    for block in plain.blocks:
+        block.attention.attend = unpacked
+    engine = auto.Engine(model, task.loss, sgd(model), strategy=MP)
+    for batch in task.batches([4, 4]):
+        expected = eager_step(plain, task.loss, sgd(plain), *batch)
+        np.testing.assert_allclose(engine.step(*batch), expected, rtol=RTOL, atol=ATOL)
+    assert_same_weights(engine.state_dict(), weights_of(plain))
+    assert splits(engine._session.plan.graph)["blocks.0.attention.out.weight"].dim == 0
+
+
+@case(2)
+def an_adapter_with_dropout_gets_the_gradients_of_an_unsplit_run():
+    """Only the columns' adapters drop inputs, which every rank holds whole and so must mask alike."""
+
+    def trained(strategy, keep_whole=False):
+        model = DROPPING_LORA.build()
+        for weight in model.parameters() if keep_whole else ():
+            auto.shard_tensor(weight, auto.ProcessMesh([0, 1], ["mp"]), [None] * weight.ndim)
+        engine = auto.Engine(model, DROPPING_LORA.loss, sgd(model), strategy=strategy | {"seed": 1})
+        for batch in DROPPING_LORA.batches([4, 4]):
+            engine.step(*batch)
+        return engine.state_dict(), engine._session.plan.graph
+
+    found, graph = trained(MP)
+    assert [graph.feeds[op.seed].axes for op in graph.ops if op.kind == "dropout"] == [()] * 4
+    assert_same_weights(found, trained(MP, keep_whole=True)[0])
+
+
+@case(2)
+def a_shared_weight_may_be_read_whole_by_a_later_graph():
+    class Scaled(nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 4)
+            self.gain = self.create_parameter([1], default_initializer=nn.initializer.Constant(0.7))
+
+        def forward(self, x):
+            y = self.down(paddle.tanh(self.up(x) * self.gain))
+            return y * self.gain if x.shape[0] == 3 else y
+
+    engine = assert_matches(Task(Scaled, features(4, classes=4)), MP, clipped_sgd, sizes=(4, 3, 4, 3))
+    assert "unshare" in {op.kind for op in engine._session.plan.graph.ops}
 
 
 @case(2)
