@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 EAGER = "eager"  # no engine: checks that the model is well enough conditioned for the comparison
 FLOPS = "flops"  # no training: reports the share of the FLOPs that is compiled
+BLOCKS = "blocks"  # no training: checks what `mp: 2` makes of a dense language model's blocks
 REFERENCE = "reference"  # not a layout: saves what the layouts of several ranks are compared with
 
 
@@ -25,6 +26,7 @@ class Layout:
 LAYOUTS = {
     EAGER: Layout(),
     FLOPS: Layout(),
+    BLOCKS: Layout(1, {"mesh": {"mp": 2}}),
     "fused": Layout(1, {"fused_passes": {"enable": True}}),
     "unfused": Layout(1, {"fused_passes": {"enable": False}}),
     "stage3": Layout(2, {"mesh": {"dp": 2}, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}),

@@ -15,8 +15,9 @@ from pathlib import Path
 
 from autostrategy import auto
 from autostrategy.engine.dry_run import DryRun
+from census import blocks
 from census.case import seed
-from census.layouts import EAGER, FLOPS, LAYOUTS, REFERENCE
+from census.layouts import BLOCKS, EAGER, FLOPS, LAYOUTS, REFERENCE
 from census.models import MODELS
 from census.reference import Outcome, Reference, train_eagerly, weights_of
 
@@ -84,7 +85,12 @@ def check(name, layout_name):
         ]
         seconds = reference_for(name, 1).expected.seconds
         return Result(name, EAGER, True, f"{max(errors):.2f} of the tolerance when nudged; {seconds:.3f} s an update")
+    if layout_name == BLOCKS and not blocks.applies_to(model):
+        return Result(name, BLOCKS, True, "does not apply")
     engine, start = engine_for(model, layout.strategy(model))
+    if layout_name == BLOCKS:
+        run = DryRun(engine._session, engine._runner.batch(model.batches()[0], None), 2, 0, None)
+        return Result(name, BLOCKS, *blocks.check(model, run.plan(0).graph))
     if layout_name == FLOPS:
         share = DryRun(engine._session, engine._runner.batch(model.batches()[0], None), 1, None, None).to_json()[
             "compiled_flops"
