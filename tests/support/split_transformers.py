@@ -122,25 +122,6 @@ class Transformer(nn.Layer):
         return self.head(x)
 
 
-def task(attention, linear=nn.Linear, position_bias=False, **options):
-    return Task(partial(Transformer, partial(attention, **options), linear, position_bias), tokens(LENGTH))
-
-
-TASKS = {
-    "lora": task(Separate, Lora, key_heads=2),
-    "lora_on_q_and_v": task(Separate, adapted=Lora),
-    "normed_heads": task(Separate, key_heads=2, normed=True),
-    "one_key_head": task(Separate, key_heads=1),
-    "fused_groups": task(Fused, key_heads=2, sections=by_features),
-    "fused_one_key_head": task(Fused, key_heads=1, sections=by_features),
-    "fused_one_key_head_by_heads": task(Fused, key_heads=1, sections=by_heads),
-    "fused_one_key_head_lora": task(Fused, Lora, key_heads=1, sections=by_features),
-    "position_bias": task(Separate, position_bias=True),
-    "projected_positions": task(Relative),
-}
-DROPPING_LORA = task(Separate, adapted=partial(Lora, dropout=0.3))
-
-
 class Packed(nn.Layer):
     """Gives `attend` a [batch, seq, groups + 2, key heads, dim], from one projection or from three."""
 
@@ -172,6 +153,24 @@ def end_to_end(qkv):
     return out.reshape([batch, length, HEADS, DIM])
 
 
+def task(attention, linear=nn.Linear, position_bias=False, **options):
+    return Task(partial(Transformer, partial(attention, **options), linear, position_bias), tokens(LENGTH))
+
+
+TASKS = {
+    "lora": task(Separate, Lora, key_heads=2),
+    "lora_on_q_and_v": task(Separate, adapted=Lora),
+    "normed_heads": task(Separate, key_heads=2, normed=True),
+    "one_key_head": task(Separate, key_heads=1),
+    "fused_groups": task(Fused, key_heads=2, sections=by_features),
+    "fused_one_key_head": task(Fused, key_heads=1, sections=by_features),
+    "fused_one_key_head_by_heads": task(Fused, key_heads=1, sections=by_heads),
+    "fused_one_key_head_lora": task(Fused, Lora, key_heads=1, sections=by_features),
+    "packed_groups": task(Packed, attend=unpacked),
+    "position_bias": task(Separate, position_bias=True),
+    "projected_positions": task(Relative),
+}
+DROPPING_LORA = task(Separate, adapted=partial(Lora, dropout=0.3))
 PACKED = {
     "kernel": task(Packed, attend=kernel),
     "no_groups": task(Packed, attend=kernel, key_heads=HEADS),

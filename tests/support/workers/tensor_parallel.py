@@ -170,7 +170,7 @@ def a_vocabulary_is_padded_four_ways():
     assert engine._session.plan.graph.variables["tokens.weight"].value.shape == (9, 16)
 
 
-@case(2, even=GPT2, odd=ODD_GPT)
+@case(2, even=GPT2, odd=ODD_GPT, shared=TASKS["fused_one_key_head_lora"], packed=TASKS["packed_groups"])
 def later_graphs_keep_the_splits(task):
     model, plain = task.build(), task.build()
     engine, rng = auto.Engine(model, GPT2.loss, sgd(model), strategy=SP | OPTIMIZED), np.random.default_rng(0)
@@ -252,17 +252,17 @@ def a_large_vocabulary_keeps_its_unlikely_classes_in_the_loss():
     assert found == pytest.approx(17 + np.log1p(50256 * np.exp(-17)), rel=2e-6)
 
 
-@case(2)
-def low_precision_follows_the_unsplit_run():
+@case(2, gpt=GPT2, shared=TASKS["fused_one_key_head_lora"])
+def low_precision_follows_the_unsplit_run(task):
     def losses(strategy):
-        model = GPT2.build()
+        model = task.build()
         amp = {"enable": True, "dtype": "float16", "level": "o2", "init_loss_scaling": 128}
         engine = auto.Engine(model, GPT2.loss, sgd(model), strategy=strategy | {"amp": amp})
         found = [engine.step(*batch) for batch in GPT2.batches([4]) * 3]
         return found, splits(engine._session.plan.graph)
 
     (found, split), (expected, _) = losses(SP | OPTIMIZED), losses({})
-    assert "blocks.0.attn.qkv.weight" in split and expected[0] - expected[-1] > 0.05
+    assert any(name.endswith("qkv.weight") for name in split) and expected[0] - expected[-1] > 0.05
     np.testing.assert_allclose(found, expected, rtol=2**-10)  # one step of float16
 
 
