@@ -139,7 +139,7 @@ class Case:
             reference = Eager(model, optimizer_of(draw.seed, model, False), draw)
         else:
             # Every rank computes the whole batch, as one device would.
-            reference = self._compiled(model, draw.numerics | {"split_data": False}, UNCUT)
+            reference = self._compiled(model, draw.numerics | {"split_data": False, "whole_batch_loss": False}, UNCUT)
         start, expected, updates = self.before, {}, iter(updates)
         if noise:
             start = {key: value.numpy() for key, value in model.state_dict().items()}

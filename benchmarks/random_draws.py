@@ -10,6 +10,7 @@ CHANCES = {
     "read buffers": 0.2,
     "written buffers": 0.25,
     "repeated blocks": 0.5,
+    "mixed samples": 0.25,
 }
 # Widths, then lengths. Only the last reaches the compiler's own thresholds.
 SIZES = {"small": ([8, 12], [4, 5, 6]), "medium": ([12, 24], [8, 11, 16]), "large": ([32, 48], [40, 48, 64])}
@@ -138,6 +139,13 @@ class Draw:
         self.features = [name for name, chance in CHANCES.items() if rng.random() < chance]
         if self.is_divided and not self.has_eager_reference:  # only the eager reference runs share by share
             self.features = [name for name in self.features if name != "live batch norm"]
+        has_norm, strategies = "live batch norm" in self.features, (self.strategy, self.resumed)
+        self.is_by_share = has_norm and self.is_divided
+        if self.is_by_share and all(divisions(each)[1:] == (1, 1) for each in strategies) and rng.random() < 0.7:
+            self.strategy, self.resumed = (each | {"sync_batch_norm": True} for each in strategies)
+            self.is_by_share = False
+        if self.is_by_share:
+            self.features = [name for name in self.features if name != "mixed samples"]
 
     def tags(self):
         """What the summary counts."""
@@ -154,7 +162,8 @@ class Draw:
             "numerics: amp with compression": has_amp and self.is_compressed,
             "checkpoint: same layout": self.saved_after and self.resumed == self.strategy,
             "checkpoint: another layout": self.resumed != self.strategy,
-            "model: live batch norm, divided batch": self.is_divided and "live batch norm" in self.features,
+            "model: live batch norm, divided batch": self.is_by_share,
+            "model: live batch norm, synchronized": self.strategy.get("sync_batch_norm"),
         }
         found |= {f"model: {name}": True for name in self.features}
         found |= {f"layout: {axis}": any(s["mesh"][axis] > 1 for s in strategies) for axis in ("dp", "mp", "pp")}

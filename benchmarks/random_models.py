@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 from paddle import nn
 from random_draws import SIZES
 from random_ops import OPS
-from random_state import DIVIDED, Dropout, Masks, State, batch_norm
+from random_state import BY_SHARE, Dropout, Masks, State, batch_norm
 
 CLASSES = 12
 NORMS = {
@@ -83,7 +83,7 @@ class FeedForward(nn.Layer):
         self.beside = linear(rng, width, hidden) if self.gate == "gated" else None
         self.down = linear(rng, hidden, width)
         self.activation, self.ops = rng.choice(ACTIVATIONS), rng.sample(list(OPS), rng.randint(0, 2))
-        self.state = State(rng, self.up.weight.shape[1], [n for n in features if n == DIVIDED or rng.random() < 0.3])
+        self.state = State(rng, self.up.weight.shape[1], [n for n in features if n == BY_SHARE or rng.random() < 0.3])
         self.label = f"feed_forward({' '.join([self.gate, *self.state.labels, *self.ops])})"
 
     def forward(self, x, mask):
@@ -173,7 +173,7 @@ class Model(nn.Layer):
     def __init__(self, draw):
         super().__init__()
         rng, features, (widths, lengths) = random.Random(f"model {draw.seed}"), draw.features, SIZES[draw.size]
-        features = features + [DIVIDED] * draw.is_divided
+        features = features + [BY_SHARE] * draw.is_by_share
         paddle.seed(draw.seed)
         width, self.source = rng.choice(widths), rng.choice(["tokens", "tokens", "features", "image"])
         if self.source == "tokens":
@@ -188,7 +188,7 @@ class Model(nn.Layer):
         for each in seeds:
             # The first block has all that was drawn, and the layers that compression names.
             block, is_first = random.Random(each), each == seeds[0]
-            own = [name for name in features if is_first or name == DIVIDED or block.random() < 0.6]
+            own = [name for name in features if is_first or name == BY_SHARE or block.random() < 0.6]
             self.blocks.append(Block(block, width, own, prunable if is_first and draw.is_compressed else None))
         for layer in self.sublayers():
             if isinstance(layer, Dropout):
@@ -248,7 +248,40 @@ def _hot(labels):
     return F.one_hot(labels, CLASSES)
 
 
+def _guarded(x, y, mask):
+    each = F.cross_entropy(x, y * mask.astype("int64"), ignore_index=0, reduction="none")
+    count = (each > 0).astype("float32").sum()
+    return each.sum() / count if count > 0 else each.sum()
+
+
+def _dice(x, y, mask):
+    p, t = F.softmax(x), _hot(y)
+    return 1 - (2 * (p * t).sum([0, 1]) / ((p + t).sum([0, 1]) + 1)).mean()
+
+
+def _contrastive(x, y, mask):
+    scores = paddle.matmul(x[:, 0].tanh(), x[:, -1].tanh(), transpose_y=True)
+    return F.cross_entropy(scores, paddle.arange(y.shape[0])) + F.cross_entropy(x, y)
+
+
+def _balanced(x, y, mask):
+    return F.cross_entropy(x, y) + 4 * (F.softmax(x).mean([0, 1]) * _hot(y).mean([0, 1]) * x.tanh().mean([0, 1])).sum()
+
+
+def _on_host(x, y, mask):
+    each = _each(x, y)
+    return (each * paddle.to_tensor(np.tanh(each.numpy() / each.numpy().mean()))).mean()
+
+
 LOSSES = {
+    "guarded": _guarded,
+    "selected": lambda x, y, mask: F.cross_entropy(x[mask > 0], y[mask > 0]),
+    "root": lambda x, y, mask: F.cross_entropy(x, y).sqrt(),
+    "dice": _dice,
+    "contrastive": _contrastive,
+    "hardest": lambda x, y, mask: _each(x, y).flatten().topk(y.size // 2)[0].mean(),
+    "balanced": _balanced,
+    "on_host": _on_host,
     "mean": lambda x, y, mask: F.cross_entropy(x, y),
     "flat": lambda x, y, mask: F.cross_entropy(x.reshape([-1, CLASSES]), y.flatten()),
     "shifted": lambda x, y, mask: F.cross_entropy(x[:, :-1], y[:, 1:]),

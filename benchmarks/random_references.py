@@ -45,7 +45,7 @@ def _quantized(x, bits, axis=None):
 class Eager:
     def __init__(self, model, optimizer, draw):
         self.model, self.optimizer, self.updates = model, optimizer, 0
-        self.by_share = "live batch norm" in draw.features
+        self.by_share = draw.is_by_share
         self.techniques, self.pruned = draw.numerics.get("compression_training", {}), {}
         for path, layer in model.named_sublayers() if self.techniques else ():
             if re.search(LINEARS[0], path):

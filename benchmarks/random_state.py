@@ -6,7 +6,7 @@ from paddle import nn
 
 from autostrategy import auto
 
-DIVIDED = "divided batch"  # listed with a model's features when the strategy divides its batches
+BY_SHARE = "by share"  # listed with a model's features when its reference runs one micro-batch at a time
 
 
 def _setitem(index, value):
@@ -126,10 +126,10 @@ class ReadBuffers(nn.Layer):
 class WrittenBuffer(nn.Layer):
     """Backward needs the value that forward read, whatever has been written since."""
 
-    def __init__(self, rng, width, is_divided):
+    def __init__(self, rng, width, is_by_share):
         super().__init__()
-        # Each piece of a divided batch runs forward, and only the last kind writes the same however often it runs.
-        self.label = "copied" if is_divided else rng.choice(["average", "counter", "copied"])
+        # Only the last kind writes the same however often forward runs.
+        self.label = "copied" if is_by_share else rng.choice(["average", "counter", "copied"])
         self.gain = self.create_parameter([width], default_initializer=nn.initializer.Normal(1, 0.1))
         self.register_buffer("level", 0.5 + paddle.rand([width]))
 
@@ -145,6 +145,30 @@ class WrittenBuffer(nn.Layer):
         return x * self.gain * old
 
 
+class Mixing(nn.Layer):
+    WAYS = {
+        "centred": lambda x: x - 0.5 * x.mean(0),
+        "scaled": lambda x: x / (1 + x.detach().square().mean()),
+        "rolled": lambda x: x + 0.5 * x.roll(1, 0),
+        "over_samples": lambda x: x * (1 + F.softmax(x.mean(1, keepdim=True), 0)),
+        "routed": lambda x: _routed(x.flatten(0, 1)).reshape(x.shape),
+    }
+
+    def __init__(self, rng):
+        super().__init__()
+        self.label = rng.choice(list(self.WAYS))
+
+    def forward(self, x):
+        return self.WAYS[self.label](x)
+
+
+def _routed(tokens):
+    """A token at the border gets nothing added, so a rounding there changes little."""
+    rows = paddle.nonzero(tokens[:, 0] > 0).flatten()
+    chosen = paddle.gather(tokens, rows)
+    return paddle.index_add(tokens, rows, 0, chosen.sin() * chosen[:, :1].tanh().square())
+
+
 class State(nn.Sequential):
     """A layer for each of the features, in any order."""
 
@@ -154,8 +178,9 @@ class State(nn.Sequential):
             "live batch norm": lambda: BatchNorm(rng, width, is_frozen=False),
             "in-place ops": lambda: InPlace(rng),
             "dropout": lambda: Dropout(rng),
+            "mixed samples": lambda: Mixing(rng),
             "read buffers": lambda: ReadBuffers(rng, width),
-            "written buffers": lambda: WrittenBuffer(rng, width, DIVIDED in features),
+            "written buffers": lambda: WrittenBuffer(rng, width, BY_SHARE in features),
         }
         layers = [make() for name, make in makers.items() if name in features]
         rng.shuffle(layers)

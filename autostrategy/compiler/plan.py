@@ -9,6 +9,7 @@ from autostrategy.compiler.rounds import Round, rounds_of
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.analysis import flops
+from autostrategy.graph.bounds import bounded
 
 # A program holds its inputs until it ends, and frees its own tensors late, on another thread. So it ends once
 # this much is dead, and hands its large tensors to the frame, which frees them at once.
@@ -80,6 +81,15 @@ class Plan:
         graphs = (each.graph for each, _ in self.rounds if not each.is_whole)
         return max(sum(2 * sum(map(flops, graph.ops)) > forward for graph in graphs), 1)
 
+    @cached_property
+    def _bounded(self) -> "Plan | None":
+        return None if (graph := bounded(self.graph)) is self.graph else Plan(graph)
+
+    @property
+    def priced(self) -> "Plan":
+        """With each size that depends on the data at its bound."""
+        return self._bounded or self
+
     def _connect(self) -> None:
         """A value that a later stage reads is handed on by every stage between."""
         for value, producer in self.graph.producers.items():
@@ -88,7 +98,7 @@ class Plan:
             if not stages or min(stages) == producer.stage == max(stages):
                 continue
             backwards = min(stages) < producer.stage if forward else max(stages) > producer.stage
-            if backwards or not value.is_static:
+            if backwards or (value.on_host and not value.is_static):
                 raise ModelError(
                     f"{producer.source or 'the model'}: the result of {producer.kind} cannot be handed from "
                     f"stage {producer.stage} to the stages {sorted(set(stages))}; cut the pipeline elsewhere"

@@ -65,7 +65,8 @@ def _roles(training: bool) -> tuple[str, ...]:
 class Estimator:
     def __init__(self, plans: Sequence[Plan], mesh: Mesh) -> None:
         """`plans` has the plan of each micro-batch of one dp rank."""
-        self.plans, self.mesh = plans, mesh
+        self.plans = plans = [plan.priced for plan in plans]
+        self.mesh = mesh
         self._graph = graph = plans[0].graph
         self._bucket_of = graph.bucket_of
         self.actions = graph.schedule.actions(len(plans), graph.training)

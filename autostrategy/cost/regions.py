@@ -16,7 +16,7 @@ from autostrategy.graph.primitives.python import region_of, regions_of
 
 _HOST_CODE = "the time of its Python and host code"
 _KEPT = "the memory that it keeps for backward"
-_SIZES = "sizes that depend on the data, which count as 1"
+_SIZES = "sizes that depend on the data, which count as all rows of its largest input"
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
+from autostrategy.graph.bounds import selections
 from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.printer import Printer
 from autostrategy.planner.machine import cost_model_for
@@ -74,6 +75,11 @@ class DryRun(Preview):
         if compiler.batch_split.divides([batch.samples] * compiler.mesh.dp):
             batch.check_rows()
         super().__init__(compiler, mode or ("train" if session.optimizer else "eval"), batch.specs, self.history)
+        for op in selections(self.history[0][1])[:1]:
+            note(
+                f"{op.source or 'the model'}: the size of {op.kind}'s result depends on the data, so it and others "
+                "like it are estimated at their largest, as if every row were chosen"
+            )
 
     @property
     def notes(self) -> list[str]:

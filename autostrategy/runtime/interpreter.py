@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.rounds import Round
+from autostrategy.graph import Value
 from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.primitives.batch import POST, SCALE_GRADIENTS
 from autostrategy.runtime import routines
@@ -143,11 +145,26 @@ class Interpreter:
         )
         assert action.peer is not None
         if direction == "send" and routine.gives:
-            link = self._axes.link(stage, action.peer)
-            (link.send_later if self._schedule.overlap else link.send)(self._mail.pop(key), what)
+            link, mail = self._axes.link(stage, action.peer), self._mail.pop(key)
+            send = link.send_later if self._schedule.overlap else link.send
+            if sizes := [n for value, tensor in zip(routine.gives, mail) if not value.is_static for n in tensor.shape]:
+                send([tensors.from_numpy(np.array(sizes, "int64"))], f"the sizes in {what}")
+            send(mail, what)
         elif direction == "recv" and routine.takes:
-            self._mail[key] = [tensors.empty(value.shape, value.dtype) for value in routine.takes]
-            self._axes.link(action.peer, stage).recv(self._mail[key], what)
+            link = self._axes.link(action.peer, stage)
+            shapes = _shapes(routine.takes, lambda sizes: link.recv([sizes], f"the sizes in {what}"))
+            self._mail[key] = [tensors.empty(shape, value.dtype) for shape, value in zip(shapes, routine.takes)]
+            link.recv(self._mail[key], what)
+
+
+def _shapes(values: Sequence[Value], receive: Callable[[Tensor], None]) -> list[Sequence[int]]:
+    """Those that depend on the data come ahead of their tensors."""
+    found: list[int] = []
+    if count := sum(len(value.shape) for value in values if not value.is_static):
+        receive(sent := tensors.empty([count], "int64"))
+        found = tensors.to_numpy(sent).tolist()
+    sizes = iter(found)
+    return [value.shape if value.is_static else list(islice(sizes, len(value.shape))) for value in values]
 
 
 def _next(role: str, chunk: int) -> int:

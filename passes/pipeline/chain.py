@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.analysis import flops, from_batch
+from autostrategy.graph.bounds import bounded
 
 
 class Chain:
@@ -99,8 +100,8 @@ class Chain:
         return spans.values()
 
     def _inseparable(self) -> Iterator[tuple[int, int]]:
-        """A receiver must know a value's shape, and a buffer is read where it is written."""
-        yield from ((first, last) for value, first, last in self._lives() if not value.is_static)
+        """Python's objects cannot be sent, and a buffer is read where it is written."""
+        yield from ((first, last) for value, first, last in self._lives() if value.on_host and not value.is_static)
         yield from self._uses(map(self._buffers, self.ops))
 
     def _spanning(self, spans: Iterable[tuple[int, int, int]]) -> list[int]:
@@ -113,7 +114,9 @@ class Chain:
 
     def widths(self) -> list[int]:
         """The bytes that a cut at each place would send."""
-        return self._spanning((first, last, value.nbytes) for value, first, last in self._lives())
+        pairs = zip(self.graph.ops, bounded(self.graph).ops)
+        sizes = {value: largest.nbytes for op, priced in pairs for value, largest in zip(op.results, priced.results)}
+        return self._spanning((first, last, sizes[value]) for value, first, last in self._lives())
 
     def ties(self) -> list[int]:
         """How many weights a cut at each place would leave on both sides."""

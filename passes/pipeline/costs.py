@@ -5,6 +5,7 @@ from typing import NamedTuple
 from autostrategy.cost.model import work, work_of
 from autostrategy.graph import Graph, Mesh, Op
 from autostrategy.graph.analysis import flops, from_batch, requires_grad
+from autostrategy.graph.bounds import bounded
 
 _UNFUSED_GRADIENT = 1.5  # the gradient of an op without a product reads one more tensor than the op
 
@@ -19,8 +20,8 @@ def costs(graph: Graph, mesh: Mesh) -> dict[Op, Cost]:
     """Ops behind frozen weights have no gradient, so their stage can take more of them."""
     on_path, activations = requires_grad(graph), from_batch(graph)
     found = {}
-    for op in graph.ops:
-        forward, wanted = work_of(op, graph, mesh), on_path.intersection(op.inputs)
+    for op, priced in zip(graph.ops, bounded(graph).ops):
+        forward, wanted = work_of(priced, graph, mesh), on_path.intersection(op.inputs)
         inputs = len(wanted & activations)
         if flops(op):
             found[op] = Cost(forward, forward * min(inputs, 2), forward * (len(wanted) > inputs))

@@ -101,7 +101,7 @@ def _too_many(chain: Chain, schedule: Schedule, most: int, counted: tuple[int, s
         asked += f" x pipeline.vpp_degree {schedule.virtual} = {schedule.chunks} chunks"
     cause = f"each needs one of its {count} {what}"
     if most < count:
-        cause += ", and no cut may cross a value whose shape depends on the data, or part the uses of a buffer"
+        cause += ", and no cut may part the uses of a buffer"
     if regions := regions_of(chain.graph):
         longest = max(regions, key=lambda region: sum(len(part.inputs) for part in region.parts))
         cause += f"; an eager region stays on one stage with the layers that it calls ({longest.cause})"

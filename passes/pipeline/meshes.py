@@ -45,7 +45,7 @@ def annotated(chain: Chain, meshes: Mapping[str, int], schedule: Schedule, conte
         if len(named) > 1:
             raise StrategyError(
                 f"{_place(named[max(named)])} is annotated for stage {max(named)}, but cannot be parted from stage "
-                f"{min(named)}: they share an op, a buffer or a value whose shape depends on the data; give both "
+                f"{min(named)}: they share an op, a buffer or an eager region; give both "
                 "one mesh"
             )
         for rank, op in named.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from autostrategy.compiler.pass_manager import Context
-from autostrategy.graph import Feed, Graph, Op, Primitive, Shard, Value
+from autostrategy.graph import Graph, Op, Primitive, Shard, Value
 from autostrategy.graph.analysis import differentiable
 from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import map_args
@@ -103,7 +103,7 @@ class Propagator:
         outs = map_args(op.outs, lambda value: local_type(value, layouts[value], self._parts))
         seed = op.seed
         if seed and sharding.factor:  # ranks draw alike for a tensor that each holds whole
-            seed = self._rewriter.feed(Feed("seed", self._graph.feeds[seed].number, (TENSOR,)), seed.shape, seed.dtype)
+            seed = self._rewriter.feed(self._graph.feeds[seed]._replace(axes=(TENSOR,)), seed.shape, seed.dtype)
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
         results = emit_local(self._rewriter, local, op, sharding.factor)
         for (value, layout), result in zip(layouts.items(), results):

@@ -230,7 +230,6 @@ CASES = {
         Packed,
         lambda draw, n: ([floats(draw, n, 5), floats(draw, 11, 4), draw.integers(0, n, 11)],),
         _spread,
-        stays_whole=True,
     ),
     "a length by chance": Case(
         Scaled, lambda draw, n: ([floats(draw, n, 5), floats(draw, 5)],), _spread, samples=5, stays_whole=True

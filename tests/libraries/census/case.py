@@ -21,7 +21,6 @@ class Model:
     make: Callable  # () -> the library's Layer. Only this imports the library.
     batch: Callable  # (NumPy generator) -> a nest of arrays, as the library's trainer passes it
     make_loss: Callable | None = None  # () -> compute_loss(model, batch); None if the model returns its own loss
-    mixes_samples: bool = False  # by batch norm, or by a loss that is not a mean over the samples
     learning_rate: float = 0.01
     # Batch norm centres its outputs on ReLU's kink, where rounding flips some. A larger first bias makes that rare.
     norm_bias: float = 0.0
@@ -29,8 +28,8 @@ class Model:
     def __post_init__(self):
         assert self.kind in KINDS, self.kind
 
-    def build(self):
-        """A model, its optimizer and its `compute_loss`. Two calls give equal ones."""
+    def build(self, frozen=False):
+        """A model, its optimizer and its `compute_loss`. Two calls give equal ones. Batch norm may be `frozen`."""
         # Some libraries name their parameters, and Paddle refuses a name that it has seen.
         with paddle.utils.unique_name.guard():
             seed()
@@ -39,12 +38,26 @@ class Model:
         for norm in layer.sublayers() if self.norm_bias else ():
             if isinstance(norm, paddle.nn.BatchNorm | paddle.nn.BatchNorm2D):
                 norm.bias.set_value(paddle.full_like(norm.bias, self.norm_bias))
+        if frozen:
+            _freeze_statistics(layer, self.make_loss() if self.make_loss else None, self.batches()[0])
         trained = [param for param in layer.parameters() if not param.stop_gradient]
         optimizer = paddle.optimizer.Momentum(self.learning_rate, 0.9, parameters=trained)
         return layer, optimizer, self.make_loss() if self.make_loss else None
 
     def batches(self):
         return [self.batch(np.random.default_rng(update)) for update in range(UPDATES)]
+
+
+def _freeze_statistics(layer, compute_loss, batch):
+    """At those of one batch, as in a trained model. With the first ones, a deep net's activations vanish."""
+    norms = [each for each in layer.sublayers() if hasattr(each, "_variance")]
+    for norm in norms:
+        norm._momentum = 0.0
+    if norms:
+        with paddle.no_grad():
+            eager_loss(layer, compute_loss, batch)
+    for norm in norms:
+        norm._use_global_stats = True
 
 
 def seed():

@@ -12,15 +12,7 @@ REFERENCE = "reference"  # not a layout: saves what the layouts of several ranks
 class Layout:
     ranks: int = 1
     settings: dict = field(default_factory=dict)
-
-    def strategy(self, model):
-        if self.settings.get("mesh", {}).get("pp"):
-            return self.settings | {"pipeline": {"enable": True, "accumulate_steps": 1 if model.mixes_samples else 2}}
-        return self.settings
-
-    def shares(self, model):
-        """Into how many parts the reference divides a batch."""
-        return self.settings.get("mesh", {}).get("dp", 1) if model.mixes_samples else 1
+    frozen: bool = False  # batch norm keeps its statistics, as it must in micro-batches
 
 
 LAYOUTS = {
@@ -29,7 +21,10 @@ LAYOUTS = {
     BLOCKS: Layout(1, {"mesh": {"mp": 2}}),
     "fused": Layout(1, {"fused_passes": {"enable": True}}),
     "unfused": Layout(1, {"fused_passes": {"enable": False}}),
-    "stage3": Layout(2, {"mesh": {"dp": 2}, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}),
+    "dp": Layout(2, {"sync_batch_norm": True}),
+    "stage3": Layout(
+        2, {"sync_batch_norm": True, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}
+    ),
     "mp2": Layout(2, {"mesh": {"mp": 2}}),
-    "pp2": Layout(2, {"mesh": {"pp": 2}}),
+    "pp2": Layout(2, {"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 2}}, frozen=True),
 }

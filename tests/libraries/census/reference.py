@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from census.case import SAMPLES, UPDATES, eager_loss, seed
+from census.case import UPDATES, eager_loss, seed
 
 LOSS, CHANGE = 2e-5, 1e-3  # of each loss and of each weight's change, as `autostrategy verify` allows
 ROUNDING = 2.0**-24
@@ -38,14 +38,6 @@ def weights_of(layer):
     return {key: np.array(value.numpy()) for key, value in layer.state_dict().items()}
 
 
-def share_of(nest, rank, ranks):
-    """A rank's samples: of each array, and of each list under a key, which has an item for each sample."""
-    rows = slice(rank * SAMPLES // ranks, (rank + 1) * SAMPLES // ranks)
-    if isinstance(nest, dict):
-        return {key: item[rows] if isinstance(item, list | np.ndarray) else item for key, item in nest.items()}
-    return [item[rows] for item in nest]
-
-
 def _nudge(layer, size):
     rng = np.random.default_rng(0)
     for param in layer.parameters():
@@ -54,36 +46,17 @@ def _nudge(layer, size):
             param.set_value(array + array * size * rng.standard_normal(array.shape, "float32"))
 
 
-def _backward_by_share(layer, compute_loss, batch, ranks):
-    """Averages the shares' losses, their gradients, and the statistics that batch norm keeps of them."""
-    state = [value for value in layer.state_dict().values() if value.stop_gradient and value.is_floating_point()]
-    before, after, losses = [np.array(value.numpy()) for value in state], [], []
-    for rank in range(ranks):
-        for value, array in zip(state, before):
-            value.set_value(array)
-        loss = eager_loss(layer, compute_loss, share_of(batch, rank, ranks))
-        (loss / ranks).backward()
-        losses.append(loss.item())
-        after.append([np.array(value.numpy()) for value in state])
-    for value, arrays in zip(state, zip(*after)):
-        value.set_value(np.asarray(np.mean(arrays, axis=0)))
-    return float(np.mean(losses))
-
-
-def train_eagerly(model, ranks=1, nudge=0.0):
-    layer, optimizer, compute_loss = model.build()
+def train_eagerly(model, frozen=False, nudge=0.0):
+    layer, optimizer, compute_loss = model.build(frozen)
     if nudge:
         _nudge(layer, nudge)
     start, losses, seconds = weights_of(layer), [], []
     seed()
     for batch in model.batches():
         began = time.perf_counter()
-        if ranks > 1:
-            losses.append(_backward_by_share(layer, compute_loss, batch, ranks))
-        else:
-            loss = eager_loss(layer, compute_loss, batch)
-            loss.backward()
-            losses.append(loss.item())
+        loss = eager_loss(layer, compute_loss, batch)
+        loss.backward()
+        losses.append(loss.item())
         optimizer.step()
         optimizer.clear_grad(set_to_zero=False)
         seconds.append(time.perf_counter() - began)
@@ -91,10 +64,8 @@ def train_eagerly(model, ranks=1, nudge=0.0):
 
 
 class Reference:
-    """With several `ranks`, eager Paddle sees each rank's share of a batch by itself."""
-
-    def __init__(self, model, ranks=1):
-        self._train = partial(train_eagerly, model, ranks)
+    def __init__(self, model, frozen=False):
+        self._train = partial(train_eagerly, model, frozen)
         self.expected = expected = self._train()
         changes = {key: expected.change(key) for key in expected.end}
         assert np.isfinite(expected.losses).all(), f"eager Paddle's losses are {expected.losses}"

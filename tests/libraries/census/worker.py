@@ -1,6 +1,5 @@
 """Runs cases one after another, on each rank of a job, and leaves a file for each result."""
 
-import contextlib
 import faulthandler
 import gc
 import json
@@ -49,45 +48,41 @@ class Result:
 
 
 @lru_cache(maxsize=2)
-def reference_for(name, shares):
+def reference_for(name, frozen):
     if RANKS == 1:
-        return Reference(MODELS[name], shares)
-    return pickle.loads(_saved(name, shares).read_bytes())
+        return Reference(MODELS[name], frozen)
+    return pickle.loads(_saved(name, frozen).read_bytes())
 
 
-def _saved(name, shares):
-    return Path(os.environ["CENSUS_REFERENCES"], f"{name}.{shares}.pickle")
-
-
-def _shares(model):
-    return sorted({layout.shares(model) for layout in LAYOUTS.values()})
+def _saved(name, frozen):
+    return Path(os.environ["CENSUS_REFERENCES"], f"{name}.{frozen}.pickle")
 
 
 def save_references(name):
     """Some libraries' losses communicate when they find themselves in a launch, so one process runs eager Paddle."""
-    for shares in _shares(MODELS[name]):
-        _saved(name, shares).write_bytes(pickle.dumps(reference_for(name, shares)))
+    for frozen in (False, True):
+        _saved(name, frozen).write_bytes(pickle.dumps(reference_for(name, frozen)))
     return Result(name, REFERENCE, True, "saved")
 
 
-def engine_for(model, strategy):
-    layer, optimizer, compute_loss = model.build()
+def engine_for(model, layout):
+    layer, optimizer, compute_loss = model.build(layout.frozen)
     start, options = weights_of(layer), {"compute_loss": compute_loss} if compute_loss else {}
-    return auto.Engine(layer, optimizer=optimizer, strategy=strategy, **options), start
+    return auto.Engine(layer, optimizer=optimizer, strategy=layout.settings, **options), start
 
 
 def check(name, layout_name):
     model, layout = MODELS[name], LAYOUTS[layout_name]
     if layout_name == EAGER:
         errors = [
-            reference_for(name, shares).check(train_eagerly(model, shares, NUDGE), strict=True)
-            for shares in _shares(model)
+            reference_for(name, frozen).check(train_eagerly(model, frozen, NUDGE), strict=True)
+            for frozen in (False, True)
         ]
-        seconds = reference_for(name, 1).expected.seconds
+        seconds = reference_for(name, False).expected.seconds
         return Result(name, EAGER, True, f"{max(errors):.2f} of the tolerance when nudged; {seconds:.3f} s an update")
     if layout_name == BLOCKS and not blocks.applies_to(model):
         return Result(name, BLOCKS, True, "does not apply")
-    engine, start = engine_for(model, layout.strategy(model))
+    engine, start = engine_for(model, layout)
     if layout_name == BLOCKS:
         run = DryRun(engine._session, engine._runner.batch(model.batches()[0], None), 2, 0, None)
         return Result(name, BLOCKS, *blocks.check(model, run.plan(0).graph))
@@ -99,11 +94,7 @@ def check(name, layout_name):
     seed()
     losses = [engine.step(batch) for batch in model.batches()]
     found = Outcome(losses, start, engine.state_dict())
-    if (shares := layout.shares(model)) > 1:
-        with contextlib.suppress(AssertionError):  # the whole batch's result is right too, and better
-            return Result(name, layout_name, True, f"{reference_for(name, 1).check(found):.2f} of the tolerance")
-    error = reference_for(name, shares).check(found)
-    return Result(name, layout_name, True, f"{error:.2f} of the tolerance" + ", share by share" * (shares > 1))
+    return Result(name, layout_name, True, f"{reference_for(name, layout.frozen).check(found):.2f} of the tolerance")
 
 
 def attempt(name, layout):

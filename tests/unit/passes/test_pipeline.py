@@ -101,10 +101,10 @@ def test_weights_that_are_read_again_later_stay_on_one_stage(model_task):
     assert layer_homes(compiled(model_task, piped(2))) == [(0,), (0,), (1,), (1,)]
 
 
-def test_no_cut_crosses_a_shape_that_depends_on_the_data():
-    assert layer_homes(compiled(task(Selecting), piped(3))) == [(0,), (1,), (1,), (2,)]
-    with pytest.raises(auto.StrategyError, match=r"gives at most 3: .* depends on the data"):
-        compiled(task(Selecting), piped(4))
+def test_a_cut_may_cross_a_shape_that_depends_on_the_data():
+    run = compiled(task(Selecting), piped(4))
+    assert layer_homes(run) == [(0,), (1,), (2,), (3,)]
+    assert any(-1 in shape for _, shape in sent(run, 1))
 
 
 def test_a_buffer_is_loaded_and_stored_on_one_stage():

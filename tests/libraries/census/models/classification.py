@@ -48,7 +48,7 @@ def compute_loss(model, batch):
     return F.cross_entropy(model(batch[0]), target, soft_label=True)
 
 
-def _model(name, module, layer, size=32, batch_norm=False, rate=0.01, norm_bias=0.0, **settings):
+def _model(name, module, layer, size=32, rate=0.01, norm_bias=0.0, **settings):
     make = partial(backbone, module, layer, **settings)
     return Model(
         name,
@@ -57,7 +57,6 @@ def _model(name, module, layer, size=32, batch_norm=False, rate=0.01, norm_bias=
         make,
         partial(labelled, size),
         lambda: compute_loss,
-        batch_norm,
         rate,
         norm_bias,
     )
@@ -89,20 +88,18 @@ MODELS = [
         "legendary_models.pp_lcnet",
         "PPLCNet",
         64,
-        True,
         1e-3,
         1.0,
         scale=0.25,
         dropout_prob=0.0,
         class_expand=32,
     ),
-    _model("pp-hgnet", "legendary_models.pp_hgnet", "PPHGNet", 32, True, 1e-2, 2.0, **_HGNET),
+    _model("pp-hgnet", "legendary_models.pp_hgnet", "PPHGNet", 32, 1e-2, 2.0, **_HGNET),
     _model(
         "repvgg",
         "model_zoo.repvgg",
         "RepVGG",
         64,
-        True,
         1e-3,
         2.0,
         num_blocks=[1, 2, 2, 1],
@@ -113,11 +110,10 @@ MODELS = [
         "legendary_models.mobilenet_v3",
         "MobileNetV3_small_x0_35",
         64,
-        True,
         1e-3,
         2.0,
         dropout_prob=0.0,
     ),
-    Model("levit", "PaddleClas", "classification", levit, partial(labelled, 64), lambda: compute_loss, True, 1e-2, 3.5),
+    Model("levit", "PaddleClas", "classification", levit, partial(labelled, 64), lambda: compute_loss, 1e-2, 3.5),
     _model("cswin", "model_zoo.cswin_transformer", "CSwinTransformer", 64, **_CSWIN),
 ]

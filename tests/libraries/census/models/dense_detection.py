@@ -143,7 +143,7 @@ def centre_targets(rng):
 
 
 def _model(name, make, batch, rate, norm_bias=0.0, make_loss=None):
-    return Model(name, "PaddleDetection", "detection", make, batch, make_loss, True, rate, norm_bias)
+    return Model(name, "PaddleDetection", "detection", make, batch, make_loss, rate, norm_bias)
 
 
 MODELS = [

@@ -129,7 +129,7 @@ def listed_boxes(rng):
 
 
 def _model(name, make, batch, rate, norm_bias=0.0):
-    return Model(name, "PaddleDetection", "detection", make, batch, None, True, rate, norm_bias)
+    return Model(name, "PaddleDetection", "detection", make, batch, None, rate, norm_bias)
 
 
 MODELS = [

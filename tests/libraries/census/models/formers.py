@@ -53,7 +53,7 @@ def llama_lora():
 
 def _model(name, folder, layer, kind="dense language", **settings):
     make = partial(causal_lm, folder, layer, **settings)
-    return Model(name, "PaddleFormers", kind, make, text.causal, mixes_samples=True)
+    return Model(name, "PaddleFormers", kind, make, text.causal)
 
 
 _WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
@@ -104,6 +104,6 @@ MODELS = [
         "gpt-oss", "gpt_oss", "GptOssForCausalLM", "mixture", num_local_experts=4, num_experts_per_tok=2, **_WINDOWS
     ),
     _model("glm4-moe", "glm4_moe", "Glm4MoeForCausalLMDeprecated", "mixture", n_routed_experts=4, **EXPERTS),
-    Model("llama-lora", "PaddleFormers", "dense language", llama_lora, text.causal, mixes_samples=True),
+    Model("llama-lora", "PaddleFormers", "dense language", llama_lora, text.causal),
     _model("deepseek-v3", "deepseek_v3", "DeepseekV3ForCausalLM", "mixture", **_DEEPSEEK),
 ]

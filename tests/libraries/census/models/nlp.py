@@ -76,9 +76,9 @@ def by_keyword(model, batch):
     return model(**batch)
 
 
-def _model(name, layer, settings, batch=text.causal, mixes_samples=True, rate=0.01):
+def _model(name, layer, settings, batch=text.causal, rate=0.01):
     make = partial(pretrained_class, layer, settings)
-    return Model(name, "PaddleNLP", "dense language", make, batch, None, mixes_samples, rate)
+    return Model(name, "PaddleNLP", "dense language", make, batch, None, rate)
 
 
 MODELS = [
@@ -88,14 +88,12 @@ MODELS = [
     _model("mistral", "MistralForCausalLM", DECODER),
     _model("chatglm2", "ChatGLMv2ForCausalLM", CHATGLM | {"hidden_dropout": 0.0, "attention_dropout": 0.0}),
     _model("bloom", "BloomForCausalLM", BLOOM),
-    _model("bert", "BertForMaskedLM", ENCODER, text.masked, mixes_samples=False),
-    _model(
-        "ernie", "ErnieForSequenceClassification", ENCODER | {"num_labels": 3}, text.sentence_pairs, mixes_samples=False
-    ),
-    _model("t5", "T5ForConditionalGeneration", T5, text.translation, mixes_samples=False),
-    _model("bart", "BartForConditionalGeneration", BART, text.translation, mixes_samples=False),
-    Model("qwen2-lora", "PaddleNLP", "dense language", qwen2_lora, text.causal, mixes_samples=True),
-    _model("xlnet", "XLNetLMHeadModel", XLNET, text.permuted, mixes_samples=False),
+    _model("bert", "BertForMaskedLM", ENCODER, text.masked),
+    _model("ernie", "ErnieForSequenceClassification", ENCODER | {"num_labels": 3}, text.sentence_pairs),
+    _model("t5", "T5ForConditionalGeneration", T5, text.translation),
+    _model("bart", "BartForConditionalGeneration", BART, text.translation),
+    Model("qwen2-lora", "PaddleNLP", "dense language", qwen2_lora, text.causal),
+    _model("xlnet", "XLNetLMHeadModel", XLNET, text.permuted),
     _model("reformer", "ReformerModelWithLMHead", REFORMER, rate=3e-3),
-    Model("llama-prefix", "PaddleNLP", "dense language", llama_prefix, text.causal, lambda: by_keyword, True),
+    Model("llama-prefix", "PaddleNLP", "dense language", llama_prefix, text.causal, lambda: by_keyword),
 ]

@@ -133,6 +133,6 @@ def lines(rng):
 
 
 MODELS = [
-    Model("db", "written here", "ocr", TextDetector, pages, lambda: detection_loss, True, 1e-3),
-    Model("ctc-attention", "written here", "ocr", TextRecognizer, lines, lambda: recognition_loss, True, 1e-3),
+    Model("db", "written here", "ocr", TextDetector, pages, lambda: detection_loss, 1e-3),
+    Model("ctc-attention", "written here", "ocr", TextRecognizer, lines, lambda: recognition_loss, 1e-3),
 ]

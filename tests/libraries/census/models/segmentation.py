@@ -90,7 +90,7 @@ def library_loss(name, **settings):
 
 
 def _model(name, make, size, rate, norm_bias, make_loss=lambda: cross_entropy):
-    return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, True, rate, norm_bias)
+    return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, rate, norm_bias)
 
 
 MODELS = [
