@@ -58,8 +58,8 @@ class Timing:
         self.seconds = max(ready for _, ready, _ in parts) + max(rest for _, _, rest in parts)
         extra = [self._earlier_rounds(stage) for stage in range(self._mesh.pp)]
         self.seconds += max(extra)
-        parts = [(times._replace(compute=times.compute + more), *rest) for (times, *rest), more in zip(parts, extra)]
-        self.stages = [times._replace(idle=max(self.seconds - sum(times), 0.0)) for times, _, _ in parts]
+        busy = [times._replace(compute=times.compute + more) for (times, _, _), more in zip(parts, extra)]
+        self.stages = [times._replace(idle=max(self.seconds - sum(times), 0.0)) for times in busy]
 
     def _earlier_rounds(self, stage: int) -> float:
         """The plans' own routines have every op once, and these rounds run some again."""

@@ -32,6 +32,9 @@ def verify(session: Session, batch: Batch, say: Callable[[str], None]) -> bool:
         is_split = mesh.size > 1 or len(runs.micro_batches(setup)) > 1
         if is_split and stack.enter_context(frozen_statistics(session.model)):
             say("exception: batch norm uses its running statistics on both sides, as a micro-batch has other ones")
+        if not setup.strategy.whole_batch_loss:
+            say("exception: whole_batch_loss is true on both sides, as DataParallel's result is not one device's")
+            setup = setup.without("whole_batch_loss")
         for text in _exceptions(runs, setup):
             say(f"exception: {text}")
         exact = setup.without(*NUMERICS) if setup.numerics else setup

@@ -39,6 +39,29 @@ def test_the_dry_run_shows_that_a_mean_over_tokens_sends_scalars_and_a_contrasti
     assert set(traffic("contrastive", {})) == {"f32[16, 5]"}
 
 
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "words"),
+    [
+        ({}, 1, None),
+        ({}, 2, "unless you set sync_batch_norm: true"),
+        ({"sync_batch_norm": True}, 2, None),
+        (merged(2, sync_batch_norm=True), 2, "drop gradient_merge.k_steps"),
+        ({"sync_batch_norm": True}, 1, "sync_batch_norm has no effect"),
+    ],
+)
+def test_one_note_says_where_batch_norm_differs_and_names_the_field(strategy, ranks, words):
+    model = nn.Sequential(nn.BatchNorm1D(6), nn.Linear(7, 5), nn.BatchNorm1D(6))
+    engine = auto.Engine(model, LOSSES["mean"], sgd(model), strategy=strategy)
+    notes = engine.dry_run(*batch(np.random.default_rng(0), 8), world_size=ranks).split("note: ")[1:]
+    assert [words in note for note in notes] == [True] * bool(words)
+
+
+@pytest.mark.parametrize("name", ["dice", "guarded_mean", "HostPerSample", "on_host"])
+def test_a_batch_of_many_micro_batches_is_exact(name):
+    """With regions, two small traces stand in for the whole batch's."""
+    assert_matches(TASKS[name], merged(8), sizes=(19,))
+
+
 def test_a_penalty_on_the_weights_counts_once():
     class Penalised(nn.Linear):
         def forward(self, x):

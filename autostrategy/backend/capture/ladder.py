@@ -135,10 +135,18 @@ class Ladder:
         self._misses[key] += 1
         return self._misses[key]
 
+    def _sets(self) -> list[set[Any]]:
+        return [self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written, self.with_batch_norm]
+
     def shared(self) -> list[Any]:
         """What ranks that trace a whole batch on different examples must agree on, as JSON values."""
-        sets = (self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written, self.with_batch_norm)
-        return [self.regions, self.assumed, self.per_sample, self.gathering_line, *map(sorted, sets)]
+        return [
+            self.regions,
+            self.assumed,
+            self.per_sample,
+            self.gathering_line,
+            *(sorted(each) for each in self._sets()),
+        ]
 
     def merge(self, ranks: Sequence[Sequence[Any]]) -> bool:
         """Take up what every rank has `shared`. Returns whether they differed."""
@@ -150,8 +158,7 @@ class Ladder:
             self.assumed |= assumed
             self.per_sample |= {site: holds and self.per_sample.get(site, True) for site, holds in per_sample.items()}
             self.gathering_line = line or self.gathering_line
-            sets: list[set[Any]] = [self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written]
-            for own, theirs in zip([*sets, self.with_batch_norm], lists):
+            for own, theirs in zip(self._sets(), lists):
                 own.update(tuple(item) if isinstance(item, list) else item for item in theirs)
         return True
 

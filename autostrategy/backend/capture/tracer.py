@@ -64,8 +64,9 @@ class LayerModel(Model):
                 weight = self._adopt(f"{prefix}.{key}".lstrip("."), tensor, owners.get(_identity(tensor), ()))
                 if root is layer:
                     self.keys[key] = weight.name
-            for key, tensor in root.named_buffers(prefix):
-                self._adopt(key, tensor)
+            for number, (key, tensor) in enumerate(root.named_buffers(prefix)):
+                # Some libraries name a buffer after its tensor, whose number differs from process to process.
+                self._adopt(re.sub(r"(?<=generated_tensor_)\d+$", str(number), key), tensor)
         for param in also:
             self.adopt(param)
         self._startup.find()

@@ -50,7 +50,7 @@ def _denominator(graph: Graph, value: Value) -> Value | Const | None:
     while op := graph.producers.get(value):
         if op.kind == "divide" and len(op.inputs) == 2 and op.args[1].numel == 1:
             divisor = graph.producers.get(op.args[1])
-            return None if divisor and has(divisor, Trait.AVERAGES) else op.args[1]  # type: ignore[no-any-return]
+            return None if divisor and has(divisor, Trait.AVERAGES) else op.args[1]
         if has(op, Trait.AVERAGES) and op.args[0].shape:
             return Const(float(op.args[0].numel), "float32", ())
         if op.kind == "where":

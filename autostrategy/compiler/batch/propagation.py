@@ -147,12 +147,12 @@ class Propagation:
         if axis is not None and not sized:
             self.rows[result] = self.even(result)
         elif axis is None and len(sized) == 1 and result.shape.count(-1) == 1:
-            self.rows[result], self.selections[result] = Rows(result.shape.index(-1)), self.selections[sized[0]]  # type: ignore[index]
+            self.rows[result], self.selections[result] = Rows(result.shape.index(-1)), self.selections[sized[0]]
         else:
             return _WHOLE
         if counts:
             is_known = isinstance(op.args[1], Const) and not sized
-            self.places[result] = int(op.args[1].value) // self._twins.samples if is_known else None  # type: ignore[arg-type]
+            self.places[result] = int(op.args[1].value) // self._twins.samples if is_known else None
         elif fills and not sized:
             self.uniform.add(result)
         return Decision(Way.LOCAL)

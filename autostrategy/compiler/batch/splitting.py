@@ -133,9 +133,9 @@ class Splitter:
     def _repeated(self, op: Op, own: Value) -> Value:
         call = self._rewriter.call
         if op.kind in ("all", "any"):
-            return call(_verdict, self._joined(BATCH_SUM, call(_votes, own, op.kind)), op.kind)  # type: ignore[no-any-return]
+            return call(_verdict, self._joined(BATCH_SUM, call(_votes, own, op.kind)), op.kind)
         stacked = self._joined(BATCH_GATHER, call(paddle.unsqueeze, own, 0), (-1, *own.shape), _rows=Rows(0))
-        return call(_again, stacked, op.kind, op.attrs.get("porder", 2.0))  # type: ignore[no-any-return]
+        return call(_again, stacked, op.kind, op.attrs.get("porder", 2.0))
 
     def _joined(self, primitive: Primitive, own: Value, shape: tuple[int, ...] | None = None, **attrs: Any) -> Value:
         split, result = self._split, own.like(shape=own.shape if shape is None else shape)
@@ -155,7 +155,7 @@ class Splitter:
             return self._whole[value]
         flow, producer = self._flow, self._before.producers.get(value)
         if value in self._terms:
-            guess = {} if self._split.is_grouped else {"_guess": 1 / self._magnitudes[value]}
+            guess: dict[str, Any] = {} if self._split.is_grouped else {"_guess": 1 / self._magnitudes[value]}
             self._whole[value] = self._joined(BATCH_SUM, self._terms[value], **guess)
         elif producer is None:
             self.gathers.append(self._reader)
@@ -173,7 +173,7 @@ class Splitter:
         if op.kind == "numel":
             return self._joined(BATCH_SUM, own)
         call, axis = self._rewriter.call, self._flow.rows[op.args[0]].axis
-        return call(_whole_shape, self._joined(BATCH_SUM, call(_with_count, own)), axis)  # type: ignore[no-any-return]
+        return call(_whole_shape, self._joined(BATCH_SUM, call(_with_count, own)), axis)
 
     def _is_better_run_whole(self, value: Value, producer: Op) -> bool:
         flow = self._flow
@@ -224,9 +224,9 @@ class Splitter:
 
     def _term(self, arg: Value | Const) -> Value:
         if arg in self._terms:
-            return self._terms[arg]  # type: ignore[index]
+            return self._terms[arg]
         whole = self._made_whole(arg) if isinstance(arg, Value) else arg
-        return self._rewriter.call(times, whole, self._share)  # type: ignore[no-any-return]
+        return self._rewriter.call(times, whole, self._share)
 
     def _output(self, name: str, value: Value) -> Output:
         flow = self._flow

@@ -35,7 +35,7 @@ def _sent(rounds: int) -> Any:
 
 def _summed(rewriter: Any, op: Op, grad: Value, primitive: Primitive) -> Value:
     attrs = {key: op.attrs[key] for key in ("axis", "once", "_number")}
-    return rewriter.emit(primitive, [grad], [grad.like()], **attrs).result  # type: ignore[no-any-return]
+    return rewriter.emit(primitive, [grad], [grad.like()], **attrs).result
 
 
 def _sum_vjp(rewriter: Any, op: Op, grads: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:

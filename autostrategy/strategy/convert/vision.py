@@ -28,27 +28,26 @@ _DETECTION_AMP = {
     "use_master_grad": "master_grad",
     **{name: name for name in _LISTS},
 }
-_OWN_STATISTICS = "batch norm takes its statistics from each rank's own samples"
 _NO_AVERAGE = "no moving average of the weights is kept"
 _SLIM = "for quantization and pruning, see the qat and compression_training sections"
 
 
 def classification(config: Conversion) -> None:
-    config.copy({"Global.seed": "seed"})
+    config.copy({"Global.seed": "seed", "Arch.use_sync_bn": "sync_batch_norm"})
     _amp_block(config)
     _batch(config, "DataLoader.Train.sampler.batch_size", "Global.update_freq")
     vision_script.convert(config, ocr=False)
-    _unsupported(config, {"Arch.use_sync_bn": _OWN_STATISTICS, "EMA": _NO_AVERAGE, "Slim": _SLIM})
+    _unsupported(config, {"EMA": _NO_AVERAGE, "Slim": _SLIM})
     config.finish(common.IN_SCRIPT)
 
 
 def ocr(config: Conversion) -> None:
-    config.copy({"Global.seed": "seed"})
+    config.copy({"Global.seed": "seed", "Global.use_sync_bn": "sync_batch_norm"})
     _amp(config, "Global.use_amp", _OCR_AMP, level="o2", scale=1.0, dynamic=False)
     _amp_block(config)
     _batch(config, "Train.loader.batch_size_per_card")
     vision_script.convert(config, ocr=True)
-    _unsupported(config, {"Global.use_sync_bn": _OWN_STATISTICS, "Global.use_ema": _NO_AVERAGE})
+    _unsupported(config, {"Global.use_ema": _NO_AVERAGE})
     config.finish(common.IN_SCRIPT)
 
 
@@ -58,7 +57,7 @@ def detection(config: Conversion) -> None:
     _batch(config, "TrainReader.batch_size")
     detection_script.convert(config)
     if code.given(config, "norm_type") == "sync_bn":
-        config.skip({"norm_type": _OWN_STATISTICS})
+        config.put("sync_batch_norm", True, "norm_type")
     _unsupported(config, {"use_ema": _NO_AVERAGE, "use_simple_ema": _NO_AVERAGE, "slim": _SLIM})
     config.skip(
         {

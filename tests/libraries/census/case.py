@@ -4,9 +4,12 @@ import inspect
 import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import paddle
+
+from autostrategy.backend.capture.regions.collectives import as_replicas
 
 SAMPLES = 4  # in a batch
 UPDATES = 3
@@ -39,25 +42,35 @@ class Model:
             if isinstance(norm, paddle.nn.BatchNorm | paddle.nn.BatchNorm2D):
                 norm.bias.set_value(paddle.full_like(norm.bias, self.norm_bias))
         if frozen:
-            _freeze_statistics(layer, self.make_loss() if self.make_loss else None, self.batches()[0])
+            self._freeze_statistics(layer)
         trained = [param for param in layer.parameters() if not param.stop_gradient]
         optimizer = paddle.optimizer.Momentum(self.learning_rate, 0.9, parameters=trained)
         return layer, optimizer, self.make_loss() if self.make_loss else None
+
+    def _freeze_statistics(self, layer):
+        """At those of one batch, as in a trained model. With the first ones, a deep net's activations vanish."""
+        if not _norms(layer):
+            return
+        other, _, compute_loss = self.build()
+        for norm in _norms(other):
+            norm._momentum = 0.0
+        with paddle.no_grad(), as_replicas():  # some losses communicate in a launch
+            eager_loss(other, compute_loss, self.batches()[0])
+        for norm, settled in zip(_norms(layer), _norms(other)):
+            norm._mean.set_value(settled._mean)
+            norm._variance.set_value(settled._variance + 0.1)  # that of so few samples can be nearly 0
+            norm._use_global_stats = True
+
+    @cached_property
+    def has_batch_norm(self):
+        return bool(_norms(self.build()[0]))
 
     def batches(self):
         return [self.batch(np.random.default_rng(update)) for update in range(UPDATES)]
 
 
-def _freeze_statistics(layer, compute_loss, batch):
-    """At those of one batch, as in a trained model. With the first ones, a deep net's activations vanish."""
-    norms = [each for each in layer.sublayers() if hasattr(each, "_variance")]
-    for norm in norms:
-        norm._momentum = 0.0
-    if norms:
-        with paddle.no_grad():
-            eager_loss(layer, compute_loss, batch)
-    for norm in norms:
-        norm._use_global_stats = True
+def _norms(layer):
+    return [each for each in layer.sublayers() if hasattr(each, "_variance")]
 
 
 def seed():

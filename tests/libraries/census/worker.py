@@ -50,6 +50,8 @@ class Result:
 @lru_cache(maxsize=2)
 def reference_for(name, frozen):
     if RANKS == 1:
+        if frozen and not MODELS[name].has_batch_norm:
+            return reference_for(name, False)
         return Reference(MODELS[name], frozen)
     return pickle.loads(_saved(name, frozen).read_bytes())
 

@@ -74,7 +74,7 @@ def every_schedule_matches_one_device(mode, overlap, optimizer):
     micro_batch_size=(task(Stack), piped(steps=1, micro_batch_size=3), sgd),
     siamese=(task(Siamese), piped(), clipped_sgd),
     penalty=(PENALISED_TASK, piped(mode="ZBH1"), sgd),
-    data_dependent_shapes=(task(Selecting), piped(), sgd),
+    data_dependent_shapes=(task(Selecting), piped(mode="VPP"), sgd),
     frozen_stage=(
         Task(lambda: frozen_but_last_block(SHORT_GPT.make()), SHORT_GPT.batch),
         piped(mode="ZBH1", steps=1),

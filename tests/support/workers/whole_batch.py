@@ -72,6 +72,17 @@ def a_mean_over_live_tokens_sends_a_few_scalars():
     assert 0 < sent["guarded_mean"] - sent["mean"] <= 4 * 8
 
 
+@case(2)
+def a_buffer_that_is_named_after_its_tensor_is_the_same_on_all_ranks():
+    def anchored():
+        model, _ = Net(), [paddle.to_tensor([0.0]) for _ in range(world().rank)]
+        anchors = paddle.to_tensor([1.0])
+        model.register_buffer(anchors.name, anchors, persistable=False)
+        return model
+
+    assert_matches(Task(anchored, batch), {}, sizes=(4,))
+
+
 def normalized(norm=nn.BatchNorm2D):
     return nn.Sequential(nn.Conv2D(3, 4, 3), norm(4), nn.Tanh(), nn.Flatten(), nn.Linear(16, 5), nn.BatchNorm1D(5))
 

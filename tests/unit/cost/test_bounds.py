@@ -28,7 +28,7 @@ class Expert(nn.Sequential):
 
 def dry_run(choose):
     model = Expert(choose)
-    return DryRun(auto.Engine(model, None, sgd(model))._session, Batch.of(np.ones((4096, 64), "float32")), 1, 0, "gpu")
+    return DryRun(auto.Engine(model, None, sgd(model))._session, Batch.of(np.ones((65536, 64), "float32")), 1, 0, "gpu")
 
 
 @pytest.mark.parametrize("name", CHOICES)

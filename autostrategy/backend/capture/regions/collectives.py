@@ -62,7 +62,7 @@ def _call(notice: Any, write: Any, gather: Gather | None, function: Any, args: A
     everyones = gather(tensor.detach()) if gather and len(ranks) > 1 else None
     parts = [everyones[rank] if everyones else tensor.detach() for rank in ranks]
     if name == "all_gather":
-        target = given.get("tensor_list", given.get("tensor_or_tensor_list"))
+        target = next(iter(given.values()))
         if isinstance(target, list):
             target[:] = [part.clone() for part in parts]
         else:
