@@ -289,6 +289,7 @@ class Session:
                 weight = self.model.weights[name.removeprefix(WRITE)]
                 weight.param.set_value(tensors.cast(tensors.from_numpy(arrays[name]), weight.dtype))
             state.catch_up()
+            state.writes.compare()
 
     def update(self) -> dict[str, np.ndarray]:
         """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""

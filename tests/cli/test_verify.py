@@ -7,7 +7,7 @@ import pytest
 from launching import WORKERS
 
 from autostrategy.cli import main
-from autostrategy.runtime.interpreter import Interpreter
+from autostrategy.runtime.context import ExecutionContext
 
 SCRIPT = WORKERS / "verify_script.py"
 MERGED = ("gradient_merge.enable=true", "gradient_merge.k_steps=2")
@@ -87,7 +87,9 @@ def test_a_fault_in_the_update_is_caught_though_the_gradients_match(verify):
 
 
 def test_a_built_in_feature_is_blamed(verify, monkeypatch):
-    monkeypatch.setattr(Interpreter, "_share", lambda self, micro_batch: 1.0)  # micro-batches are no longer averaged
+    number = ExecutionContext._number
+    # Micro-batches are no longer averaged.
+    monkeypatch.setattr(ExecutionContext, "_number", lambda ctx, feed: feed.kind == "share" or number(ctx, feed))
     printed = verify(*MERGED, "sharding.enable=true", script="", status=1)
     assert "without sharding: still differs" in printed
     assert "responsible: gradient_merge" in printed

@@ -40,7 +40,7 @@ def ranks_bring_their_own_boxes():
         assert [engine.step(pair[launched()[0]]) for pair in own] == pytest.approx(losses, rel=1e-5)
         assert_weights(engine, weights)
     with pytest.raises(auto.ModelError, match="set split_data: true"):
-        CASES["packed boxes"].engine({"split_data": False}).step(*CASES["packed boxes"].batches()[0])
+        CASES["time first"].engine({"split_data": False}).step(*CASES["time first"].batches()[0])
 
 
 @case(2, dataset=None, workers=1)

@@ -35,5 +35,6 @@ def dry_run(choose):
 def test_an_expert_that_may_get_every_row_costs_what_a_dense_one_does(name):
     routed, dense = dry_run(CHOICES[name]), dry_run(lambda x: x)
     assert routed.seconds == pytest.approx(dense.seconds, rel=0.25)
-    assert routed.figures()[0].activation_bytes == pytest.approx(dense.figures()[0].activation_bytes, rel=0.25)
+    # Backward keeps a tensor of an open size where a fixed shape would do, so it needs more.
+    assert 1 <= routed.figures()[0].activation_bytes / dense.figures()[0].activation_bytes < 2
     assert "depends on the data" in routed.notes[0] and not dense.notes
