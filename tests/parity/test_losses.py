@@ -3,15 +3,40 @@
 import numpy as np
 import paddle
 import pytest
-from batch_losses import CHEAP, GATHERED, LOSSES, TASKS, Net, batch, each
+from batch_losses import CHEAP, GATHERED, LOSSES, OF_LABELS, TASKS, Net, batch, each
 from paddle import nn
 from paddle.nn import functional as F
+from paddle.static import InputSpec
 from parity import Task, assert_matches, assert_same_weights, eager_step, merged, sgd, weights_of
 
 from autostrategy import auto
 
-ONE_PASS = {*CHEAP, "Mixup", "Siamese", "BatchMajor", "ByFrequency", "Experts", "HostPerSample", "State", "Queue"}
-GATHERS = {*GATHERED, "Mixup", "Attends", "TimeMajor", "ByFrequency", "HostAcross", "State", "Queue"}
+ONE_PASS = {
+    *CHEAP,
+    "FewRows",
+    *OF_LABELS,
+    "Mixup",
+    "Siamese",
+    "BatchMajor",
+    "ByFrequency",
+    "Experts",
+    "HostPerSample",
+    "State",
+    "Queue",
+}
+GATHERS = {
+    *GATHERED,
+    *OF_LABELS,
+    "FewRows",
+    "NormalizesGradient",
+    "Mixup",
+    "Attends",
+    "TimeMajor",
+    "ByFrequency",
+    "HostAcross",
+    "State",
+    "Queue",
+}
 
 
 @pytest.mark.parametrize("name", TASKS)
@@ -60,6 +85,19 @@ def test_one_note_says_where_batch_norm_differs_and_names_the_field(strategy, ra
 def test_a_batch_of_many_micro_batches_is_exact(name):
     """With regions, two small traces stand in for the whole batch's."""
     assert_matches(TASKS[name], merged(8), sizes=(19,))
+
+
+@pytest.mark.parametrize("name", ["FewRows", "Experts"])
+def test_an_empty_selection_trains_fused_and_recomputed(name):
+    assert_matches(TASKS[name], merged(7, fused_passes={"enable": True}, recompute={"enable": True}), sizes=(7,))
+
+
+def test_a_dry_run_on_shapes_does_not_settle_that_a_region_keeps_samples_apart():
+    task = TASKS["classes_on_host"]
+    model, plain = task.build(), task.build()
+    engine, ((inputs, labels),) = auto.Engine(model, task.loss, sgd(model), strategy=merged(3)), task.batches([7])
+    engine.dry_run(InputSpec(inputs.shape, "float32"), InputSpec(labels.shape, "int64"))
+    assert engine.step(inputs, labels) == pytest.approx(eager_step(plain, task.loss, sgd(plain), inputs, labels))
 
 
 def test_a_penalty_on_the_weights_counts_once():

@@ -111,6 +111,19 @@ def on_host(x, y):
     return (losses * paddle.to_tensor((losses.numpy() >= np.median(losses.numpy())).astype("float32"))).mean()
 
 
+def clipped_gradient(x, y):
+    x.register_hook(lambda grad: grad.clip(-0.01, 0.01))
+    return each(x, y).mean()
+
+
+def ranked(labels):
+    return paddle.to_tensor(np.unique(labels.numpy(), return_inverse=True)[1].reshape(labels.shape))
+
+
+def classes_on_host(x, y):
+    return each(x[:, :1], ranked(y[:, :1])).mean()
+
+
 def by_sample(x, y):
     return sum(each(x[n], y[n]).mean() * (n + 1) for n in range(x.shape[0])) / x.shape[0] ** 2
 
@@ -180,8 +193,18 @@ GATHERED = {
     "two_selections": two_selections,
     "by_sample": by_sample,
     "on_host": on_host,
+    "clipped_gradient": clipped_gradient,
+    "pair_leader": lambda x, y: each(x[paddle.arange(y.shape[0]) // 2 * 2], y).mean(),
+    "other_stride": lambda x, y: x.flatten()[paddle.arange(y.shape[0]) * 7 + y[:, 0]].square().mean(),
+    "renormed": lambda x, y: each(paddle.renorm(x, 2, 2, 0.5), y).mean(),
 }
-LOSSES = CHEAP | SUMMED | GATHERED
+# They gather only labels, which takes no forward pass.
+OF_LABELS = {
+    "classes_on_host": classes_on_host,
+    "ranks": lambda x, y: (each(x, y) * paddle.searchsorted(y[:, 0].sort(), y).astype("float32")).mean(),
+    "longest": lambda x, y: each(x, y).mean() * F.sequence_mask(y[:, 0] + 1, dtype="float32").mean(),
+}
+LOSSES = CHEAP | SUMMED | GATHERED | OF_LABELS
 
 
 class Mixup(Net):
@@ -239,6 +262,36 @@ class Experts(Net):
             if rows.shape[0] > 0:
                 mixed = paddle.index_add(mixed, rows, 0, expert(tokens[rows]) * gates[rows][:, number : number + 1])
         return mixed.reshape(h.shape)
+
+
+class FewRows(Net):
+    """Most micro-batches select no row, and go through these layers with an empty tensor."""
+
+    def setup(self):
+        self.head = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8), nn.Linear(8, 8), nn.Softmax())
+        self.image = nn.Sequential(nn.Conv1D(6, 6, 3, padding=1), nn.ReLU(), nn.Linear(8, 8))
+        self.frozen = nn.Linear(8, 8)
+        self.frozen.weight.stop_gradient = True
+
+    def middle(self, h):
+        rows = paddle.nonzero(h[:, 0, 0] > h[:, 0, 0].detach().max() - 1e-4).flatten()
+        chosen = h[rows]
+        return paddle.index_add(h, rows, 0, self.frozen(self.image(chosen)) + self.head(chosen.mean(1)).unsqueeze(1))
+
+
+class UnitGradient(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / grad.norm()
+
+
+class NormalizesGradient(Net):
+    def middle(self, h):
+        return UnitGradient.apply(h)
 
 
 class HostPerSample(Net):

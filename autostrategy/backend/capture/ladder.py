@@ -60,7 +60,9 @@ class Ladder:
         self.assumed: dict[str, Any] = {}  # the values of guards that depend on more than the batch
         self.view = View.OWN  # of the trace that is being made
         self.per_sample: dict[str, bool] = {}  # by site, whether a region treats each sample by itself
+        self.judged: set[str] = set()  # for good, and not only on blank examples
         self.with_batch_norm: set[str] = set()
+        self.nonlinear: set[str] = set()  # regions whose backward pass must get the complete gradient
         self.gathering_line = ""  # where the model calls all_gather
         self.codes: dict[str, CodeType] = {}
         self.version = 0  # graphs of an earlier one are outdated
@@ -136,7 +138,8 @@ class Ladder:
         return self._misses[key]
 
     def _sets(self) -> list[set[Any]]:
-        return [self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written, self.with_batch_norm]
+        traced = [self.opaque, self.eager_layers, self.open_dims, self.with_gradient, self.written]
+        return [*traced, self.with_batch_norm, self.nonlinear]  # type: ignore[list-item]
 
     def shared(self) -> list[Any]:
         """What ranks that trace a whole batch on different examples must agree on, as JSON values."""

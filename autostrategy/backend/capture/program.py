@@ -24,8 +24,9 @@ from autostrategy.backend.capture.draws import Draws
 from autostrategy.backend.capture.examples import Examples
 from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.lift import source_line
+from autostrategy.backend.capture.op_trials import has_wrong_type, is_small
 from autostrategy.backend.capture.python_state import Change
-from autostrategy.backend.capture.shapes import has_wrong_shape, specialize
+from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.lower.templates import declare
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Const, Feed, Graph, Op, Output, Primitive, Value
@@ -37,7 +38,6 @@ from autostrategy.graph.seeds import is_random
 
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)')
 _LEFT = "an eager region reads a tensor that compiled code has left in an attribute"
-_LARGEST_TRIED = 1 << 20  # elements
 _MOST_TURNS = 16  # of a loop that asks for a tensor's value in each
 
 
@@ -172,19 +172,24 @@ class Program:
             first = len(self.lifter.ops)
             self.lifter.lift([source])
             for op in self.lifter.ops[first : first + 1]:
-                if op.kind.removesuffix("_") not in TABLE and not op.primitive and self._has_wrong_shape(op):
-                    raise GraphBreak(f"Paddle's static graph has a wrong shape for {op.kind}", self.stack_of(source))
+                if self._has_wrong_type(op):
+                    raise GraphBreak(f"Paddle's static graph has a wrong type for {op.kind}", self.stack_of(source))
 
-    def _has_wrong_shape(self, op: Op) -> bool:
+    def _has_wrong_type(self, op: Op) -> bool:
         """An op that we do not know runs once, if it is small and its integers, which may be indices, are known."""
-        values = (*op.inputs, *op.results[:1])
-        if not op.results or not all(value.is_static and value.numel <= _LARGEST_TRIED for value in values):
+        is_doubted = op.kind.startswith("unique")  # its indices are declared as floats
+        if (
+            op.primitive
+            or not op.results
+            or (op.kind.removesuffix("_") in TABLE and not is_doubted)
+            or not is_small(op)
+        ):
             return False
-        integers = [value for value in op.inputs if not value.is_float and value.dtype != "bool"]
+        integers = [value for value in op.inputs if not value.is_float and value.dtype != "bool" and not is_doubted]
         if not all(value in self.feeds or self.is_from_batch(self.ancestry(value)) for value in integers):
             return False
         with modes.eager():
-            return has_wrong_shape(op, {value: self.examples[value] for value in integers})
+            return has_wrong_type(op, {value: self.examples[value] for value in integers})
 
     def lifted(self, source: Any) -> Value:
         self.flush()

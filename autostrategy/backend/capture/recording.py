@@ -109,12 +109,18 @@ class Recording:
             site = f"{cause.line}:apply"
             if self.program.is_symbolic:
                 self._ladder.opaque.add(self._declare(site, cause))
-            return self._region(site, cause, function, args, kwargs)
+            first = len(self.program.probes) if self.program.is_symbolic else None
+            found = self._region(site, cause, function, args, kwargs)
+            if probe := self.program.probe if first is None else self.program.probes[first]:
+                probe.region.has_own_backward = True
+            return found
 
         def register_hook(tensor: Any, hook: Any) -> Any:
             if self.program.is_symbolic:
                 raise GraphBreak("a tensor is given a gradient hook")
             self.program.note_write(tensor)
+            if self.program.probe:
+                self.program.probe.region.has_own_backward = True
             return _register_hook(tensor, hook)
 
         def recompute(function: Any) -> Any:

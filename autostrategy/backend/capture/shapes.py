@@ -8,7 +8,6 @@ from functools import lru_cache
 from typing import Any
 
 from autostrategy.backend import modes, tensors
-from autostrategy.backend.capture.examples import KERNEL_FAILURES, made_up
 from autostrategy.backend.lower.executor import executable
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import dce
@@ -68,13 +67,13 @@ def _result_shapes(op: Op) -> list[tuple[int, ...]]:
     if not all(value.is_static for value in op.inputs):
         return declared
     may_be_sizes = any(not value.is_float for value in op.inputs) and not op.kind.startswith(_INDEXING)
-    probes = [_probe(_Signature(op), fill) for fill in ((0, 1) if may_be_sizes else (0,))]
+    probes = [_probe(Signature(op), fill) for fill in ((0, 1) if may_be_sizes else (0,))]
     if probes[0] is None or probes[0] != probes[-1]:
         return declared
     return [old if -1 not in old or new is None else new for old, new in zip(declared, probes[0])]
 
 
-class _Signature:
+class Signature:
     """An op that equals every op of the same kind and types."""
 
     def __init__(self, op: Op) -> None:
@@ -85,7 +84,7 @@ class _Signature:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Signature) and self._key == other._key
+        return isinstance(other, Signature) and self._key == other._key
 
 
 def _run(op: Op, fill: int) -> list[Any]:
@@ -95,31 +94,12 @@ def _run(op: Op, fill: int) -> list[Any]:
 
 
 @lru_cache(maxsize=4096)
-def _probe(signature: _Signature, fill: int) -> list[tuple[int, ...] | None] | None:
+def _probe(signature: Signature, fill: int) -> list[tuple[int, ...] | None] | None:
     try:
         results = _run(signature.op, fill)
     except (ValueError, RuntimeError, IndexError, OSError):
         return None  # the shape stays open, and the real data decides
     return [None if result is None else tuple(result.shape) for result in results]
-
-
-def has_wrong_shape(op: Op, integers: Mapping[Value, Any]) -> bool:
-    """Whether its kernel gives another shape than Paddle has declared. Its other operands are made up."""
-    return _differs(op, integers) if integers else _differs_for_floats(_Signature(op))
-
-
-@lru_cache(maxsize=4096)
-def _differs_for_floats(signature: _Signature) -> bool:
-    return _differs(signature.op, {})
-
-
-def _differs(op: Op, given: Mapping[Value, Any]) -> bool:
-    inputs = list(dict.fromkeys(op.inputs))
-    try:
-        (found,) = executable([op], inputs, op.results[:1])([given[v] if v in given else made_up(v) for v in inputs])
-    except KERNEL_FAILURES:
-        return False
-    return found is not None and tuple(found.shape) != op.result.shape
 
 
 def _constant(op: Op) -> Const | None:

@@ -61,6 +61,12 @@ def _tensors_of(scope: Any) -> list[Any]:
     return found
 
 
+def _result(dense: Any, like: Value) -> Tensor:
+    if dense._is_initialized():
+        return tensors.wrap(dense)
+    return tensors.empty(shape, like.dtype) if 0 in (shape := dense.shape()) and -1 not in shape else None
+
+
 class Executable:
     def __init__(self, ops: Sequence[Op], inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._program = lower(ops, inputs, outputs, to_run=True)
@@ -68,7 +74,7 @@ class Executable:
         self._inputs = [self._scope.var(f"in{index}").get_tensor() for index in range(len(inputs))]
         self._outputs: list[Any] = []
         self._persistable = self._inputs
-        self._count = len(outputs)
+        self._types = list(outputs)
         for index, meta in enumerate(_metas(ops)):
             dense = self._scope.var(f"shape{index}").get_tensor()
             tensors.share(dense, tensors.empty([1], meta.dtype))
@@ -85,7 +91,7 @@ class Executable:
             else:
                 self._executor.run([], False)
             # Some results, such as batch norm's scratch space, are left empty by some kernels.
-            return [tensors.wrap(dense) if dense._is_initialized() else None for dense in self._outputs]
+            return [_result(dense, value) for dense, value in zip(self._outputs, self._types)]
         finally:
             # The next run would write into whatever memory the scope kept, and a result may be a view of it.
             for dense in self._persistable:
@@ -103,7 +109,7 @@ class Executable:
         )
         with in_order, modes.quiet():
             executor = core.StandaloneExecutor(place, plan, self._scope)
-            self._outputs = [self._scope.find_var(f"out{index}").get_tensor() for index in range(self._count)]
+            self._outputs = [self._scope.find_var(f"out{index}").get_tensor() for index in range(len(self._types))]
             self._persistable = _tensors_of(self._scope)
             executor.run([], False)
         self._executor = executor

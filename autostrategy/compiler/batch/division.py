@@ -81,8 +81,8 @@ def traced(request: Request, trace: Trace, synchronized: bool) -> Traces:
             twins = Twins(graph, size, twin, few)
             if graph.assumes and regions.align(twins, twin, graph.assumes.ladder):
                 continue
-            if graph.assumes:
-                regions.judge(twins, graph.assumes.ladder, 1 if request.split.largest <= 2 else few - 1, synchronized)
+            if graph.assumes and regions.judge(twins, graph.assumes.ladder, request.split.largest <= 2, synchronized):
+                continue
             for region in regions_of(twin):
                 region.examples = []
             if graph := twins.extrapolated(whole) if stands_in else graph:

@@ -13,7 +13,8 @@ _TIME_FIRST = ("rnn", "warpctc")
 # They keep a row for each sample, but what it holds, or its gradient, depends on the others.
 _ACROSS = frozenset(
     "embedding_with_scaled_gradient mean_grad mean_all_grad qr svd lu lstsq roi_align roi_pool psroi_pool "
-    "class_center_sample shuffle_batch send_u_recv send_ue_recv send_uv segment_pool".split()
+    "class_center_sample shuffle_batch send_u_recv send_ue_recv send_uv segment_pool "
+    "gather_tree renorm clip_by_norm".split()
 )
 _AXIS_NAMES = ("axis", "axes", "dim", "dims", "axis1", "axis2", "dim1", "dim2")
 _CUTS = {"slice": "axes", "strided_slice": "axes", "concat": 1, "split": -1, "split_with_num": -1}
@@ -82,11 +83,12 @@ def passes_rows(op: Op, operands: Mapping[Value, Rows], axis: int) -> bool:
     kind, has_rule = op.kind.removesuffix("_"), row_of(op).factors is not None
     if kind in _TIME_FIRST:
         return op.args[0] in operands and operands[op.args[0]].axis == 1
-    if kind in _ACROSS:
+    if kind in _ACROSS or (kind == "searchsorted" and op.args[0] in operands and len(op.args[0].shape) == 1):
         return False
     if kinds := _kinds_of_rows(op, operands):
         return kinds == {FactorKind.PASSED}
-    if not has_rule and any(rows.axis in _named_axes(op, value) for value, rows in operands.items()):
+    rank = len(op.inputs[0].shape)
+    if not has_rule and any(rows.axis in _named_axes(op, rank) for v, rows in operands.items() if len(v.shape) == rank):
         return False
     if all(rows.axis == axis == 0 for rows in operands.values()):
         return True
@@ -94,11 +96,11 @@ def passes_rows(op: Op, operands: Mapping[Value, Rows], axis: int) -> bool:
     return is_elementwise and all(value.shape == op.result.shape for value in operands)
 
 
-def _named_axes(op: Op, value: Value) -> set[int]:
+def _named_axes(op: Op, rank: int) -> set[int]:
     given = [op.attrs[name] for name in _AXIS_NAMES if name in op.attrs and not op.kind.endswith("_grad")]
     given += [op.attrs["axis"]] if op.kind.endswith("softmax_grad") else []
     axes = [axis for each in given for axis in (each if isinstance(each, list | tuple) else [each])]
-    return {axis % max(len(value.shape), 1) for axis in axes if isinstance(axis, int)}
+    return {axis % max(rank, 1) for axis in axes if isinstance(axis, int)}
 
 
 def indexed_axes(op: Op) -> Sequence[int] | None:

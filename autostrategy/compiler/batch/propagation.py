@@ -5,14 +5,16 @@ Whatever cannot be shown to treat the samples one by one runs on the whole batch
 
 from collections.abc import Hashable, Mapping
 from enum import Enum, auto
+from functools import partial
 from typing import Any, NamedTuple
 
+from autostrategy.backend.capture.op_trials import mixes_samples
 from autostrategy.compiler.batch import layouts
 from autostrategy.compiler.batch.twins import Twins
 from autostrategy.graph import Const, Op, Value
 from autostrategy.graph.analysis import downstream, flops
 from autostrategy.graph.ir import flatten
-from autostrategy.graph.ops import Trait, has
+from autostrategy.graph.ops import Trait, has, row_of
 from autostrategy.graph.primitives.batch import Rows
 from autostrategy.graph.primitives.python import EAGER_REGION, regions_of
 
@@ -64,7 +66,7 @@ class Propagation:
         self._twins, graph = twins, twins.graph
         self.rows = {value: Rows(0, (1,)) for value in graph.feeds if twins.axis(value) == 0}
         self.selections: dict[Value, Selection] = {}
-        self.places: dict[Value, int | None] = {}  # indices of rows, with the width that those must have, if known
+        self.places: dict[Value, int | None] = {}  # indices of rows, with how many a sample has; None in a selection
         self.uniform: set[Value] = set()  # the same for every sample
         self.sizes: dict[Value, Value | None] = {}  # each with the tensor whose they are
         weights = [variable.value for variable in graph.variables.values() if variable.is_weight]
@@ -151,8 +153,8 @@ class Propagation:
         else:
             return _WHOLE
         if counts:
-            is_known = isinstance(op.args[1], Const) and not sized
-            self.places[result] = int(op.args[1].value) // self._twins.samples if is_known else None
+            end = getattr(op.args[1], "value", -1)
+            self.places[result] = None if sized else int(end) // self._twins.samples
         elif fills and not sized:
             self.uniform.add(result)
         return Decision(Way.LOCAL)
@@ -225,11 +227,23 @@ class Propagation:
             return self._indexes_own_rows(op, operands)
         if not given or has(op, Trait.FILLS):
             return True
-        if any(value.is_float for value in op.results) or op.kind not in _MOVES | _OFFSETS | {"masked_select"}:
-            return False
-        numbers = [arg.value for arg in op.args if isinstance(arg, Const) and op.kind in _OFFSETS]
-        is_shifted = op.attrs.get("bias") or (op.kind == "add" and any(numbers)) or any(n < 0 for n in numbers)  # type: ignore[operator]
-        return not is_shifted and not (op.kind in _OFFSETS and self._twins.has_other_constants(op))
+        is_kept = op.kind in _MOVES | _OFFSETS | {"masked_select"} and not any(v.is_float for v in op.results)
+        return is_kept and (op.kind not in _OFFSETS or self._stride(op) is not None)
+
+    def _stride(self, op: Op) -> int | None:
+        """How far the result of arithmetic on indices moves from one sample to the next, if it does so evenly."""
+        strides = [self.places.get(arg, 0) for arg in op.args]
+        number = next((arg.value for arg in op.args if isinstance(arg, Const)), None)
+        if any(stride is None or stride < 0 for stride in strides) or self._twins.has_other_constants(op):
+            return None
+        total = sum(filter(None, strides))
+        if op.kind == "add":
+            return None if number else total
+        if not isinstance(number, int | float) or number < 1 or number % 1 or op.attrs.get("bias"):
+            return None
+        if op.kind == "floor_divide":
+            return total // int(number) if strides[0] and not total % number else None
+        return total * int(number)
 
     def _indexes_own_rows(self, op: Op, operands: dict[Value, Rows]) -> bool:
         source, indices = op.args[0], list(flatten(op.args[1:2]))
@@ -243,7 +257,7 @@ class Propagation:
         if index.dtype == "bool":
             return len(indices) == 1 and operands.get(index) == rows
         width = self.places.get(index, -1)
-        return len(rows.widths) < 2 and (width is None or (width,) == rows.widths)
+        return rows.widths == (() if width is None else (width,))
 
     def _widths(
         self, op: Op, operands: dict[Value, Rows], results: list[Value], axes: list[int]
@@ -261,7 +275,11 @@ class Propagation:
             index = op.args[1]
             leader = index if has(op, Trait.PICKS) and index in operands else source
             operands = {leader: operands[leader]} if leader in operands else {}
-        elif has(op, Trait.SIZED_BY_VALUES) or not layouts.passes_rows(op, operands, axes[0]):
+        elif (
+            has(op, Trait.SIZED_BY_VALUES)
+            or not layouts.passes_rows(op, operands, axes[0])
+            or (row_of(op).factors is None and self._is_seen_to_mix(op, operands, axes[0]))
+        ):
             return None
         by_length = {value.shape[rows.axis]: rows.widths for value, rows in operands.items()}
         if len(by_length) != 1:
@@ -272,6 +290,15 @@ class Propagation:
             return [widths * count if op.kind == "tile" else tuple(width * count for width in widths)]
         is_repeated = op.kind == "tile" and not widths and op.args[1] != Const((1,) * len(result.shape))
         return None if times != {1} or (is_repeated and self._tiles_rows(op, axes[0])) else [widths] * len(results)
+
+    def _is_seen_to_mix(self, op: Op, operands: dict[Value, Rows], axis: int) -> bool:
+        """For an op whose factors are not known: it makes a size from values, or fails a trial on two samples."""
+        if all(value.is_static for value in op.inputs) and not op.result.is_static:
+            return True
+        if op.primitive or has(op, Trait.RANDOM) or any(len(rows.widths) != 1 for rows in operands.values()):
+            return False
+        two, one = (self._twins.resized(op, n, partial(self._twins.value, samples=n)) for n in (2, 1))
+        return mixes_samples(two, one, tuple(operands[v].axis if v in operands else None for v in op.inputs), axis)
 
     @staticmethod
     def _tiles_rows(op: Op, axis: int) -> bool:
@@ -287,9 +314,9 @@ class Propagation:
             self.uniform.update(value for value in results if value not in self.selections)
         else:
             carried = op.inputs[:1] if layouts.indexed_axes(op) is not None else op.inputs
-            if widths_ := [self.places[value] for value in carried if value in self.places]:
-                is_moved = op.kind in _OFFSETS or len(set(widths_)) > 1
-                self.places.update(dict.fromkeys(results, -1 if -1 in widths_ else None if is_moved else widths_[0]))
+            if strides := {self.places[value] for value in carried if value in self.places}:
+                stride = self._stride(op) if op.kind in _OFFSETS else strides.pop() if len(strides) == 1 else -1
+                self.places.update(dict.fromkeys(results, stride))
 
     def _region(self, op: Op) -> Decision:
         region = op.attrs["_part"].region

@@ -20,15 +20,20 @@ from autostrategy.graph.annotation import ANNOTATION
 from autostrategy.graph.ir import STORE, map_args
 from autostrategy.graph.mesh import DATA
 from autostrategy.graph.ops import Trait, has
-from autostrategy.graph.primitives.batch import BATCH_GATHER, BATCH_SUM, OWN_ROWS, WHOLE, Rows
+from autostrategy.graph.primitives.batch import (
+    BATCH_GATHER,
+    BATCH_SUM,
+    COMPLETE_GRADIENT,
+    OWN_ROWS,
+    SHARE_GRADIENT,
+    WHOLE,
+    Rows,
+    times,
+)
 from autostrategy.graph.primitives.python import EAGER_REGION
 from autostrategy.graph.seeds import is_random
 
 _FED = 0.99  # times its bytes, the cost of a whole feed: it needs no round, and is often at hand
-
-
-def times(x: Any, factor: Any) -> Any:
-    return x * factor.astype(x.dtype)
 
 
 def _less_bias(x: Any, share: Any, bias: float) -> Any:
@@ -138,9 +143,12 @@ class Splitter:
         return call(_again, stacked, op.kind, op.attrs.get("porder", 2.0))
 
     def _joined(self, primitive: Primitive, own: Value, shape: tuple[int, ...] | None = None, **attrs: Any) -> Value:
-        split, result = self._split, own.like(shape=own.shape if shape is None else shape)
-        attrs |= {"axis": DATA if split.spans_ranks else "", "once": split.in_rounds, "_number": next(self._numbers)}
-        return self._rewriter.emit(primitive, [own], [result], **attrs).result
+        result = own.like(shape=own.shape if shape is None else shape)
+        return self._rewriter.emit(primitive, [own], [result], **attrs, **self._join_attrs()).result
+
+    def _join_attrs(self) -> dict[str, Any]:
+        split = self._split
+        return {"axis": DATA if split.spans_ranks else "", "once": split.in_rounds, "_number": next(self._numbers)}
 
     def _rows(self, value: Value, rows: Rows) -> Value:
         if self._flow.rows.get(value) == rows:
@@ -189,9 +197,23 @@ class Splitter:
             new = new.replace(marks={**op.marks, WHOLE: str(next(self._numbers))})
         if is_again:  # later passes take a layer's ops to lie together
             new = new.replace(scope=self._reader.scope, marks=self._reader.marks, origin=self._rewriter.origin)
-        self._rewriter.keep(new)
+        if op.impl is EAGER_REGION and op.attrs["_part"].region.is_nonlinear:
+            self._on_complete_gradients(new)
+        else:
+            self._rewriter.keep(new)
         self._whole.update((value, value) for value in op.results if value not in self._whole)
         self.whole_flops += flops(op)
+
+    def _on_complete_gradients(self, op: Op) -> None:
+        emit, part = self._rewriter.emit, op.attrs["_part"]
+        inputs = [
+            emit(SHARE_GRADIENT, [value], [value.like()]).result if about.needs_gradient else value
+            for value, about in zip(op.args[0], part.inputs)
+        ]
+        self._rewriter.keep(op.replace(args=(tuple(inputs), *op.args[1:])))
+        for value, about in zip(op.outs[0], part.results):
+            if about.has_gradient:
+                self._whole[value] = emit(COMPLETE_GRADIENT, [value], [value.like()], _sum=self._join_attrs()).result
 
     def _stays_term(self, op: Op) -> bool:
         """Run the op on terms, if its results add up as they do."""

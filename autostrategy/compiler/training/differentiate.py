@@ -20,6 +20,15 @@ def _seed(scale: Any, shape: list[int], dtype: str) -> Any:
     return scale.astype(dtype).reshape(shape) if shape else scale.astype(dtype)
 
 
+def _input_gradient(grad: Any, weight: Any, is_turned: bool) -> Any:
+    return paddle.matmul(grad, weight, transpose_y=not is_turned)
+
+
+def _weight_gradient(grad: Any, x: Any, is_turned: bool) -> Any:
+    factors = [each if each.ndim == 2 else each.flatten(0, -2) for each in ((grad, x) if is_turned else (x, grad))]
+    return paddle.matmul(*factors, transpose_x=True)
+
+
 def paddle_gradient(rewriter: Rewriter, op: Op, grads: Sequence[Value | None], wanted: Sequence[bool]) -> list[Any]:
     """Emit the gradient of one of Paddle's ops. The arguments and the result are those of a primitive's vjp."""
     operands = [arg for arg in flatten(op.args) if isinstance(arg, Value)]
@@ -31,6 +40,14 @@ def paddle_gradient(rewriter: Rewriter, op: Op, grads: Sequence[Value | None], w
             others = paddle_gradient(rewriter, op, grads, rest) if any(rest) else [None] * len(operands)
             return [grads[0] if passes else other for passes, other in zip(same, others)]
     actuals: list[Any] = [*operands, *op.results, *(grad for grad in grads if grad is not None)]
+    if op.kind == "matmul" and sorted(wanted) == [False, True] and not op.result.is_static:
+        # For an empty selection, Paddle's kernel fails unless it is asked for both gradients.
+        x, y = operands
+        if len(x.shape) < 2 or len(y.shape) != 2 or op.attrs["transpose_x"]:
+            return paddle_gradient(rewriter, op, grads, [True, True])
+        rule, other = (_input_gradient, y) if wanted[0] else (_weight_gradient, x)
+        snippet = op_builder.call(rule, (grads[0], other, op.attrs["transpose_y"]), {})
+        return rewriter.splice(snippet, [grads[0], other], like=[x if wanted[0] else y]) * 2
     if op.kind == "matmul" and sorted(wanted) == [False, True]:
         # A factor's gradient needs the other factor, but only its own shape.
         own = operands[wanted.index(True)]

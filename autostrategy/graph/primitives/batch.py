@@ -52,6 +52,18 @@ def _own_rows_vjp(rewriter: Any, op: Op, grads: Sequence[Value], wanted: Sequenc
     return [rewriter.emit(SPREAD_ROWS, grads, [op.args[0].like()], **op.attrs).result]
 
 
+def times(x: Any, factor: Any) -> Any:
+    return x * factor.astype(x.dtype)
+
+
+def _complete_vjp(rewriter: Any, op: Op, grads: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
+    return [rewriter.emit(BATCH_SUM, grads, [grads[0].like()], **op.attrs["_sum"]).result]
+
+
+def _share_vjp(rewriter: Any, op: Op, grads: Sequence[Value], wanted: Sequence[bool]) -> list[Value]:
+    return [rewriter.call(times, grads[0], rewriter.feed(Feed("share")))]
+
+
 def _provisional(scale: Any, guess: float, shape: list[int], dtype: str) -> Any:
     scale = (scale * guess).astype(dtype)
     return scale.reshape(shape) if shape else scale
@@ -71,6 +83,10 @@ DEFERRED_SUM = replace(BATCH_SUM, vjp=_deferred_vjp)
 SCALE_GRADIENTS = Primitive("scale_gradients", Intrinsic.SCALE_GRADIENTS, effect=True)
 # Over the micro-batches that the dp ranks run at the same time.
 RANK_SUM = replace(BATCH_SUM, kind="rank_sum")
+
+# Around an op whose backward pass is not linear: it gets the complete gradient, and gives a share of its own.
+COMPLETE_GRADIENT = Primitive("complete_gradient", lambda ctx, op, x: x, _complete_vjp, view=True)
+SHARE_GRADIENT = Primitive("share_gradient", lambda ctx, op, x: x, _share_vjp, view=True)
 
 OWN_ROWS = Primitive("own_rows", Intrinsic.OWN_ROWS, _own_rows_vjp)
 SPREAD_ROWS = Primitive("spread_rows", Intrinsic.SPREAD_ROWS)

@@ -116,6 +116,17 @@ class NormInRegion(Net):
         return self.norm.forward(h) * paddle.to_tensor(1 + (h.numpy() > 0).astype("float32"))
 
 
+class NormOfSelection(NormInRegion):
+    def middle(self, h):
+        rows = paddle.nonzero(h[:, 0, 0] > h[:, 0, 0].detach().max() - 1e-4).flatten()
+        return paddle.index_add(h, rows, 0, self.norm(h[rows]))
+
+
+@case(2)
+def a_rank_that_selects_no_row_adds_nothing_to_the_statistics():
+    assert_matches(Task(NormOfSelection, batch), {"sync_batch_norm": True}, sizes=(8,))
+
+
 @case(2)
 def batch_norm_in_a_region_is_synchronized_too():
     assert_matches(Task(NormInRegion, batch), {"sync_batch_norm": True}, sizes=(8,))

@@ -51,7 +51,9 @@ EXPECTED = {
         "seed": 7, "mesh.dp": 4, "amp.init_loss_scaling": 512, "sharding.enable": True, "sharding.stage": 2,
         "sharding.degree": 2, "recompute.enable": True,
     },
-    "paddleclas.yaml": MERGED | FP16 | SCALER | {"amp.init_loss_scaling": 128, "amp.use_promote": False, "sync_batch_norm": True},
+    "paddleclas.yaml": (
+ MERGED | FP16 | SCALER | {"amp.init_loss_scaling": 128, "amp.use_promote": False, "sync_batch_norm": True}
+),
     "paddleocr.yml": FP16 | UNSCALED | {"amp.custom_black_list": ["softmax"]},
     "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True},
     "accelerate.yaml": ZERO | BF16 | MERGED | {"sharding.stage": 2, "offload.optimizer.device": "cpu"},

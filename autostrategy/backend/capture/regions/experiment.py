@@ -28,6 +28,7 @@ from autostrategy.graph import Value
 
 _TOLERANCE = {"float16": 2e-2, "bfloat16": 5e-2}  # of a tensor's largest element
 _ROUNDING = 1e-4
+_SCALES = (-(2.0**8), 2.0**-12)
 Piece = tuple[int, int, Tree]  # its first sample, their number, and the call's arguments for so many
 
 
@@ -45,13 +46,31 @@ class Experiment:
         self._region, self._samples, self._axes, self._synchronized = region, samples, axes, synchronized
         self.has_batch_norm = False
 
-    def agrees(self, pieces: Sequence[Piece], axes: Sequence[int | None]) -> bool:
-        """`axes` says where each result has its rows. Gradients are compared too."""
+    @property
+    def is_telling(self) -> bool:
+        """It is not if its labels are the zeros of a batch that is given by its shapes."""
+        with modes.eager():
+            return all(x.is_floating_point() or _wide(x).any() for x in self._region.examples)
+
+    def agrees(self, pieces: Sequence[Piece], axes: Sequence[int | None]) -> bool | None:
+        """`axes` says where each result has its rows. Gradients are compared too. None if a piece cannot run."""
         try:
             with modes.eager():
                 whole = self._run((0, self._samples, self._region.parts[0].takes), axes)
                 parts = [self._run(piece, axes) for piece in pieces]
                 return all(self._comparisons(whole, parts, axes))
+        except (GraphBreak, Exception):
+            return None
+
+    def is_linear(self) -> bool:
+        """Whether its backward pass is, as it is unless a hook or a PyLayer clips or normalizes a gradient."""
+        piece, axes = (0, self._samples, self._region.parts[0].takes), [None] * len(self._region.parts[-1].results)
+        try:
+            with modes.eager():
+                outcomes = [self._run(piece, axes, scale) for scale in _SCALES]
+                gradients = zip(*((*each.gradients, *each.weights.values()) for each in outcomes))
+                pairs = (pair for pair in gradients if pair[0] is not None)
+                return all(_is_close(_wide(a) / _SCALES[0], _wide(b) / _SCALES[1]) for a, b in pairs)
         except (GraphBreak, Exception):
             return False
 
@@ -75,7 +94,7 @@ class Experiment:
         (start, size, _), width = piece, tensor.shape[axis] // self._samples
         return paddle.slice(tensor, [axis], [start * width], [(start + size) * width]).contiguous().clone()
 
-    def _run(self, piece: Piece, axes: Sequence[int | None]) -> _Outcome:
+    def _run(self, piece: Piece, axes: Sequence[int | None], scale: float = 1.0) -> _Outcome:
         region, weights = self._region, dict[str, Loan]()
         given = zip(region.examples, self._axes, region.parts[0].inputs)
         loans = [Loan(self._rows(_varied(x), axis, piece), about.needs_gradient, True) for x, axis, about in given]
@@ -95,7 +114,7 @@ class Experiment:
             written = [(change.name, change.new) for change in region.state.changes(before) if is_data(change.new)]
             flowing = [(each, axis) for each, axis in zip(results, axes) if not each.stop_gradient]
             if flowing:
-                starts = [self._start(each, axis, piece) for each, axis in flowing]
+                starts = [self._start(each, axis, piece) * scale for each, axis in flowing]
                 paddle.autograd.backward([each for each, _ in flowing], starts)
         buffers = {name: tensor for name, tensor in lender.lent.items() if not region.model.weights[name].is_parameter}
         return _Outcome(

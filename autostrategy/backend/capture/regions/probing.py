@@ -129,7 +129,7 @@ class Probe:
         self._loans, self._before = [], region.state.contents()
         sources = [program.converted(source) for source in sources]
         examples = [program.examples[program.lifted(source)] for source in sources]
-        if len(region.parts) == 1 and self._ladder.view is View.WHOLE and region.site not in self._ladder.per_sample:
+        if len(region.parts) == 1 and self._ladder.view is View.WHOLE and region.site not in self._ladder.judged:
             region.examples = examples
         self._running.enter_context(self._eagerly())
         self._fetched = self._running.enter_context(fetches.collected())

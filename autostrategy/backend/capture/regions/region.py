@@ -53,11 +53,16 @@ class Region:
     activity: Activity = field(default_factory=Activity)
     inherits: list[tuple[Place, Any]] = field(default_factory=list)  # what its callers have set, such as `self.inputs`
     is_stateful: bool = False  # it shares Python state with other calls
+    has_own_backward: bool = False  # by a PyLayer or a hook
     examples: list[Any] = field(default_factory=list)  # of its arguments, until it is known whether it mixes samples
 
     @property
     def is_per_sample(self) -> bool:
         return self.ladder.per_sample.get(self.site, False)
+
+    @property
+    def is_nonlinear(self) -> bool:
+        return self.has_own_backward and self.site in self.ladder.nonlinear
 
     @property
     def has_batch_norm(self) -> bool:

@@ -3,13 +3,13 @@
 from autostrategy.compiler.batch.division import Division, Method
 from autostrategy.compiler.batch.fixed_size import Guessed, GuessedPropagation
 from autostrategy.compiler.batch.spelling import decomposed
-from autostrategy.compiler.batch.splitting import Splitter, times
+from autostrategy.compiler.batch.splitting import Splitter
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Feed, Graph, Mesh, Output
 from autostrategy.graph.analysis import differentiable, flops, requires_grad
 from autostrategy.graph.mesh import DATA
-from autostrategy.graph.primitives.batch import BATCH_SUM, DEFERRED_SUM, joins_batch
-from autostrategy.graph.primitives.python import EAGER_REGION
+from autostrategy.graph.primitives.batch import BATCH_SUM, DEFERRED_SUM, joins_batch, times
+from autostrategy.graph.primitives.python import EAGER_REGION, regions_of
 
 _WORTH_A_NOTE = 0.1  # of the FLOPs
 
@@ -112,7 +112,8 @@ class DeferDivision(Pass):
         trained = [variable.value for variable in graph.variables.values() if variable.trainable]
         if differentiable([op for op in graph.ops if op is not sums[0]], trained, graph.outputs["loss"].value):
             return graph
-        if context.optimizer and any(weight.has_gradient_hooks() for weight in context.optimizer.weights.values()):
+        weights = context.optimizer.weights.values() if context.optimizer else ()
+        if any(each.has_gradient_hooks() for each in weights) or any(each.is_nonlinear for each in regions_of(graph)):
             return graph  # they must see the final gradient
         deferred = sums[0].replace(impl=DEFERRED_SUM, origin=context.running)
         return graph.replace(ops=tuple(deferred if op is sums[0] else op for op in graph.ops))

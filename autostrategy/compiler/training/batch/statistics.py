@@ -21,13 +21,13 @@ def _moments(x: Any, axis: int) -> Any:
     """About the rank's own mean, and then in float64, so that no large numbers cancel."""
     others = [each for each in range(x.ndim) if each != axis]
     x = x if x.dtype == paddle.float64 else x.astype("float32")
-    mean = x.mean(others, keepdim=True)
-    centred = x - mean.detach()
-    variance = (centred * centred).mean(others).astype("float64")
-    if -1 in x.shape:
+    if -1 in x.shape:  # a selection, which may be empty
         count = paddle.numel(x).astype("float64") / x.shape[axis]
     else:
         count = paddle.full([], math.prod(x.shape) // x.shape[axis], "float64")
+    mean = x.sum(others, keepdim=True) / count.clip(min=1).astype(x.dtype)
+    centred = x - mean.detach()
+    variance = (centred * centred).sum(others).astype("float64") / count.clip(min=1)
     own = mean.flatten().astype("float64")
     return centred, own.detach(), paddle.stack([paddle.ones_like(own), own, variance + own * own]) * count
 
