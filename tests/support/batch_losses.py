@@ -164,6 +164,7 @@ CHEAP = {
     "shortcut": lambda x, y: (each(x, y) if (y > 0).all() else each(x, y) * live(y)).mean(),
     "branch_on_labels": lambda x, y: each(x, y).mean() * (2 if (y[:, 0] == 0).any() else 1),
     "branching": lambda x, y: (each(x, y) if y.shape[0] > 4 else each(x, y).tanh()).mean(),
+    "spectrum": lambda x, y: paddle.fft.ifft(paddle.fft.fft(x) * 2).abs().mean(),
     "root": lambda x, y: each(x, y).mean().sqrt(),
     "guarded_mean": guarded_mean,
     "mean_or_sum": mean_or_sum,

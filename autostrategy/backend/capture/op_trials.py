@@ -52,12 +52,18 @@ def mixes_samples(two: Op, one: Op, axes: tuple[int | None, ...], axis: int) -> 
     return is_safe and _mixes(Signature(two), Signature(one), axes, axis)
 
 
+def _half(tensor: Tensor, axis: int | None, index: int) -> Tensor:
+    if axis is None:
+        return tensor
+    length = tensor.shape[axis] // 2
+    return paddle.slice(tensor, [axis], [index * length], [(index + 1) * length]).contiguous().clone()
+
+
 @lru_cache(maxsize=4096)
 def _mixes(two: Signature, one: Signature, axes: tuple[int | None, ...], axis: int) -> bool:
     with modes.eager():
         operands = [made_up(value) for value in two.op.inputs]
-        halves = [[x, x] if along is None else paddle.split(x, 2, along) for x, along in zip(operands, axes)]
-        apart = [_results(one.op, [half[index].contiguous().clone() for half in halves]) for index in range(2)]
+        apart = [_results(one.op, [_half(*each, index) for each in zip(operands, axes)]) for index in range(2)]
         found = [each and each[0] for each in (_results(two.op, operands), *apart)]
         if any(each is None for each in found):
             return False
