@@ -14,7 +14,7 @@ NAMES = selected(os.environ.get("CENSUS_MODELS", "").split() or ["dozen"])
 LAYOUT_NAMES = os.environ.get("CENSUS_LAYOUTS", "").split() or list(LAYOUTS)
 LEAST_COMPILED = {"dense language": 1.0, "classification": 1.0, "detection": 0.9}
 OWN_BACKWARD = {"reformer"}  # its blocks run inside one PyLayer
-ONE_REGION = {"spinn"}  # its loss differentiates the whole model twice
+ONE_REGION = {"pinn", "spinn"}  # their losses differentiate the whole model twice
 
 pytestmark = pytest.mark.timeout(0)  # each case has its own, and the first test waits for them all
 

@@ -27,6 +27,7 @@ class Model:
     learning_rate: float = 0.01
     # Batch norm centres its outputs on ReLU's kink, where rounding flips some. A larger first bias makes that rare.
     norm_bias: float = 0.0
+    least_variance: float = 0.1  # of a frozen batch norm, as that of so few samples can be nearly 0
 
     def __post_init__(self):
         assert self.kind in KINDS, self.kind
@@ -58,7 +59,7 @@ class Model:
             eager_loss(other, compute_loss, self.batches()[0])
         for norm, settled in zip(_norms(layer), _norms(other)):
             norm._mean.set_value(settled._mean)
-            norm._variance.set_value(settled._variance + 0.1)  # that of so few samples can be nearly 0
+            norm._variance.set_value(settled._variance + self.least_variance)
             norm._use_global_stats = True
 
     @cached_property

@@ -128,14 +128,14 @@ def listed_boxes(rng):
     return batch | {"image": batch["image"] * mask[:, None], "pad_mask": mask, "gt_bbox": boxes, "gt_class": classes}
 
 
-def _model(name, make, batch, rate, norm_bias=0.0):
-    return Model(name, "PaddleDetection", "detection", make, batch, None, rate, norm_bias)
+def _model(name, make, batch, rate, norm_bias=0.0, **more):
+    return Model(name, "PaddleDetection", "detection", make, batch, None, rate, norm_bias, **more)
 
 
 MODELS = [
     # By the epoch, PP-YOLOE+ uses its task-aligned assigner and PicoDet its static one.
     _model("pp-yoloe-plus", pp_yoloe_plus, partial(padded_boxes, 30), 1e-2, 1.0),
-    _model("picodet", picodet, partial(padded_boxes, 0), 1e-3, 1.0),
+    _model("picodet", picodet, partial(padded_boxes, 0), 1e-3, 1.0, least_variance=0.0),
     _model("yolov3", yolov3, anchor_targets, 1e-4, 3.0),
     _model("detr", detr, listed_boxes, 1e-3, 2.0),
 ]
