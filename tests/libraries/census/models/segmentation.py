@@ -89,14 +89,14 @@ def library_loss(name, **settings):
     return lambda model, batch: sum(criterion(logits, batch["label"]) for logits in model(batch["img"]))
 
 
-def _model(name, make, size, rate, norm_bias, make_loss=lambda: cross_entropy):
-    return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, rate, norm_bias)
+def _model(name, make, size, rate, norm_bias, make_loss=lambda: cross_entropy, **more):
+    return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, rate, norm_bias, **more)
 
 
 MODELS = [
     _model("unet", unet, (16, 32), 1e-3, 2.0),
     _model("segformer", segformer, (32, 32), 1e-2, 2.0),
-    _model("hrnet", hrnet, (32, 32), 1e-1, 3.0, partial(library_loss, "DiceLoss")),
+    _model("hrnet", hrnet, (32, 32), 1e-1, 3.0, partial(library_loss, "DiceLoss"), least_variance=0.0),
     _model(
         "ocrnet",
         ocrnet,
