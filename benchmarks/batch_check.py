@@ -33,10 +33,17 @@ def workloads():
 def timed(function, times):
     def call(*args, **options):
         start = time.perf_counter()
-        function(*args, **options)
+        found = function(*args, **options)
         times.append(time.perf_counter() - start)
+        return found
 
     return call
+
+
+def reported_share(name, checks, steps):
+    check, update = statistics.median(checks), statistics.median(steps)
+    print(f"{name}: {check * 1e3:.2f} ms of {update * 1e3:.0f} ms, {check / update:.2%}", flush=True)
+    return check / update
 
 
 def measure(updates):
@@ -52,9 +59,7 @@ def measure(updates):
         step = timed(auto.Engine(model, loss, optimizer, strategy={"fused_passes": {"enable": True}}).step, steps)
         for _ in range(updates + 2):
             step(*batch)
-        check, update = (statistics.median(times[-updates:]) for times in (checks, steps))
-        worst = max(worst, check / update)
-        print(f"{name}: {check * 1e3:.2f} ms of {update * 1e3:.0f} ms, {check / update:.2%}", flush=True)
+        worst = max(worst, reported_share(name, checks[-updates:], steps[-updates:]))
     return int(worst >= LIMIT)
 
 

@@ -6,12 +6,10 @@ It exits with status 1 if the checks take 1% of an update.
 """
 
 import argparse
-import statistics
 import sys
-import time
 
 import paddle
-from batch_check import LIMIT, workloads
+from batch_check import LIMIT, reported_share, timed, workloads
 
 from autostrategy import auto
 from autostrategy.backend.capture.tracer import LayerModel
@@ -39,21 +37,11 @@ class Guarded(paddle.nn.Layer):
         return logits if paddle.isfinite(logits[:, -1]).all() else paddle.nan_to_num(logits)
 
 
-def counting(function, spent):
-    def call(*args, **options):
-        start = time.perf_counter()
-        found = function(*args, **options)
-        spent.append(time.perf_counter() - start)
-        return found
-
-    return call
-
-
 def measure(updates):
     spent, worst = [], 0.0
     for cls, names in CHECKS.items():
         for name in names:
-            setattr(cls, name, counting(getattr(cls, name), spent))
+            setattr(cls, name, timed(getattr(cls, name), spent))
     _, gpt, *rest = next(workloads())
     for name, model, loss, *batch in (*workloads(), ("GPT with branches", Guarded(gpt), *rest)):
         optimizer = paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
@@ -61,11 +49,9 @@ def measure(updates):
         checks, steps = [], []
         for _ in range(updates + 2):
             spent.clear()
-            counting(engine.step, steps)(*batch)
+            timed(engine.step, steps)(*batch)
             checks.append(sum(spent))
-        check, update = (statistics.median(times[-updates:]) for times in (checks, steps))
-        worst = max(worst, check / update)
-        print(f"{name}: {check * 1e3:.2f} ms of {update * 1e3:.0f} ms, {check / update:.2%}", flush=True)
+        worst = max(worst, reported_share(name, checks[-updates:], steps[-updates:]))
     return int(worst >= LIMIT)
 
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.capture.examples import KERNEL_FAILURES
 from autostrategy.backend.lower.executor import executable
 from autostrategy.graph import Const, Graph, Op, Value
 from autostrategy.graph.analysis import dce
@@ -97,7 +98,7 @@ def _run(op: Op, fill: int) -> list[Any]:
 def _probe(signature: Signature, fill: int) -> list[tuple[int, ...] | None] | None:
     try:
         results = _run(signature.op, fill)
-    except (ValueError, RuntimeError, IndexError, OSError):
+    except KERNEL_FAILURES:
         return None  # the shape stays open, and the real data decides
     return [None if result is None else tuple(result.shape) for result in results]
 

@@ -253,7 +253,8 @@ class Splitter:
     def _output(self, name: str, value: Value) -> Output:
         flow = self._flow
         rows, selection = flow.rows.get(value), flow.selections.get(value)
-        is_plain = rows and len(rows.widths) < 2 and value not in flow.places and not (selection and not selection[2])
+        is_ordered = selection is None or selection.is_ordered
+        is_plain = rows and len(rows.widths) < 2 and value not in flow.places and is_ordered
         if rows and is_plain and name != "loss":
             return Output(self._local[value], "rows", rows.axis)
         is_averaged = self._split.is_grouped and value.is_float and value.numel == 1

@@ -75,8 +75,8 @@ class Tape:
     def __init__(self, region: Region) -> None:
         self._region = region
         layers = [layer for _, layer in region.model.layers.values()]
-        # Not a method: a cycle would keep the call's tensors until the collector runs.
         self._lacking: list[MissError] = []
+        # `_absent` is no method: a cycle would keep the call's tensors until the collector runs.
         self._lender = Lender(layers, region.model.weight_of, partial(_absent, region, self._lacking))
         self._loans: dict[Part, list[Loan | None]] = {}
         self._results: dict[Part, list[Tensor]] = {}
