@@ -1,4 +1,6 @@
-"""Float32 CPU kernels over NumPy arrays, compiled by numba on first use and cached on disk.
+"""CPU kernels over NumPy arrays, compiled by numba on first use and cached on disk.
+
+They compute in float32, and each array may be stored as float32, float16 or bfloat16.
 
 Every kernel takes its outputs first, then its inputs, then scalars, and writes into arrays that the caller
 allocated. None of them assumes that values are finite. A module is imported when it is first named, as in
@@ -14,6 +16,7 @@ __all__ = [
     "attention",
     "batch_norm",
     "blas",
+    "casts",
     "convolution",
     "depthwise",
     "dropout",
@@ -24,6 +27,7 @@ __all__ = [
     "lstm",
     "nonlinearities",
     "norms",
+    "onednn",
     "pooling",
     "rotary",
     "threads",
@@ -37,6 +41,7 @@ if TYPE_CHECKING:
         attention,
         batch_norm,
         blas,
+        casts,
         convolution,
         depthwise,
         dropout,
@@ -47,6 +52,7 @@ if TYPE_CHECKING:
         lstm,
         nonlinearities,
         norms,
+        onednn,
         pooling,
         rotary,
         threads,

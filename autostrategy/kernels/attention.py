@@ -14,16 +14,17 @@ import numpy as np
 
 from autostrategy.kernels.dropout import hash_keys, is_kept
 from autostrategy.kernels.jit.declare import Draws, In2, Out1, Out2, Strided4, helper, inline, kernel
-from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, pointer, splat, store
-from autostrategy.kernels.row_steps import dot, largest, normalize, pull_back
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, store
+from autostrategy.kernels.row_steps import copy_row, dot, largest, normalize, pull_back
 from autostrategy.kernels.threads import by_rows, scratch, spread
-from autostrategy.kernels.tiles import multiply, pack, pack_transposed, padded
-from autostrategy.kernels.views import rows, shaped, strided, writable
+from autostrategy.kernels.tiles import pack, pack_transposed, padded, product
+from autostrategy.kernels.views import FLOAT32, rows, shaped, strided, writable
+from autostrategy.kernels.windows import fill
 
 # Queries taken at once. Fewer would skip more of a causal mask, but make the key gradients' products shallow.
 _QUERIES = 32
 _VANISHES = 104  # a score that far below its row's largest has a weight of exactly 0 in float32
-_ABSENT = (0,) * 5
+_ABSENT = (0, 0, 0, 0, 0, FLOAT32)
 
 # One head's [seq, dim] matrix: its first element and its row stride.
 Matrix = tuple[Pointer, int]
@@ -78,7 +79,7 @@ def attention_grad(
         [dout],
         lse,
         scoring,
-        lambda: [None if dmask is None else np.zeros_like(dmask)],
+        lambda: [None if dmask is None else np.zeros(dmask.shape, FLOAT32)],
     )
     if dmask is not None:
         with np.errstate(all="ignore"):
@@ -113,7 +114,7 @@ def _run(
 
     arrays += map(like_scores, (np.zeros(keys, np.float32) if scoring.mask is None else scoring.mask, scoring.shown))
     lse = shaped(lse, batch * heads, queries)
-    size = (max(dim, v_dim) + LANES) * (3 * (keys + LANES) + _QUERIES) + (2 * _QUERIES + 1) * (keys + 2 * LANES)
+    size = (max(dim, v_dim) + LANES) * (5 * (keys + LANES) + 4 * _QUERIES) + (2 * _QUERIES + 1) * (keys + 2 * LANES)
     draws = hash_keys(scoring.seed, scoring.rate) if scoring.rate else (0, 0, 0)
     numbers = heads, group, keys, dim, v_dim, scoring.scale, draws, 1 / (1 - scoring.rate)
 
@@ -142,7 +143,7 @@ def _softmax_grad(dx: Out2, y: In2, dy: In2) -> None:
 
 @inline
 def _head(array: Strided4, index: int, heads: int) -> Matrix:
-    return at(pointer(array[0]), index // heads * array[1] + index % heads * array[2]), array[3]
+    return at(array[0], index // heads * array[1] + index % heads * array[2]), array[3]
 
 
 @inline
@@ -154,13 +155,19 @@ def _row(matrix: Matrix, i: int) -> Pointer:
 def _product(
     out: Matrix, left: Matrix, transposed: bool, right: Matrix, sizes: tuple[int, int, int], beta: float
 ) -> None:
-    strides = (left[0], 1, left[1]) if transposed else (left[0], left[1], 1)
-    multiply(out, strides, right, sizes, np.float32(beta), out[0], np.bool_(False))
+    product(out, (left[0], 1, left[1]) if transposed else (left[0], left[1], 1), right, sizes, beta)
 
 
 @inline
 def _from(matrix: Matrix, i: int, j: int) -> Matrix:
     return at(_row(matrix, i), j), matrix[1]
+
+
+@helper
+def _copy(target: Matrix, source: Matrix, count: int, n: int) -> None:
+    """Products read their left operand, and keep their sums, in float32."""
+    for i in range(count):
+        copy_row(_row(target, i), _row(source, i), n)
 
 
 @helper
@@ -217,10 +224,10 @@ def _scores(
     for i in range(count):
         row = _row(out, i)
         for j in range(0, seen, LANES):
-            product = load(row, j, seen)
+            score = load(row, j, seen)
             if is_cut:
-                product = if_less(0, load(_row(shown, i), j, seen), product, 0)
-            store(row, j, padded(seen), product * scale + load(_row(mask, i), j, seen))
+                score = if_less(0, load(_row(shown, i), j, seen), score, 0)
+            store(row, j, padded(seen), score * scale + load(_row(mask, i), j, seen))
 
 
 @helper
@@ -259,6 +266,7 @@ def _attention(
     k_turned, v_packed = at(work, 0), at(work, slot)
     p = (at(work, 2 * slot), padded(keys) + LANES)
     factors, reach = _row(p, _QUERIES), np.float32(0)
+    own = (_row(p, _QUERIES + 1), padded(max(dim, v_dim)))  # the queries, and then their results
     for h in range(first, first + len(lse)):
         kv, kv_heads = h // group, heads // group
         q, k, v = _head(qs, h, heads), _head(ks, kv, kv_heads), _head(vs, kv, kv_heads)
@@ -272,31 +280,16 @@ def _attention(
             count = min(_QUERIES, queries - i)
             low, seen = _visible(_from(mask, i, 0), count, keys, bound)
             own_keys = (at(k_turned, low * dim), dim)
-            _scores(
-                p,
-                _from(q, i, 0),
-                own_keys,
-                _from(mask, i, low),
-                _from(shown, i, low),
-                showns[0] != 0,
-                count,
-                seen,
-                scale,
-            )
+            _copy(own, _from(q, i, 0), count, dim)
+            _scores(p, own, own_keys, _from(mask, i, low), _from(shown, i, low), showns[4] != 0, count, seen, scale)
             for r in range(count):
                 top = largest(_row(p, r), seen)
                 lse[h - first, i + r] = top + np.log(normalize(_row(p, r), _row(p, r), seen, top))
                 if draws[2]:
                     _draw(factors, seen, (h * queries + i + r) * keys + low, draws, factor)
                     _times(_row(p, r), factors, seen)
-            _product(_from(out, i, 0), p, False, (at(v_packed, low * LANES), keys), (count, v_dim, seen), 0)
-
-
-@helper
-def _clear(matrix: Matrix, count: int, n: int) -> None:
-    for i in range(count):
-        for j in range(0, n, LANES):
-            store(_row(matrix, i), j, n, splat(0))
+            _product(own, p, False, (at(v_packed, low * LANES), keys), (count, v_dim, seen), 0)
+            _copy(_from(out, i, 0), own, count, v_dim)
 
 
 @helper
@@ -339,22 +332,25 @@ def _attention_grad(
 ) -> None:
     queries, slot = lse.shape[1], padded(max(dim, v_dim)) * padded(keys)
     k_turned, v_turned, k_packed = at(work, 0), at(work, slot), at(work, 2 * slot)
-    p = (at(work, 3 * slot), padded(keys) + LANES)
+    dk, dv = (at(work, 3 * slot), padded(dim)), (at(work, 4 * slot), padded(v_dim))
+    p = (at(work, 5 * slot), padded(keys) + LANES)
     ds = _from(p, _QUERIES, 0)
     factors, panels, reach = _row(ds, _QUERIES), _row(ds, _QUERIES + 1), np.float32(0)
-    is_cut, is_trained = showns[0] != 0, dmasks[0] != 0
+    width = padded(max(dim, v_dim))
+    q_rows, dq_rows = (at(panels, _QUERIES * width), width), (at(panels, 2 * _QUERIES * width), width)
+    dout_rows = (at(panels, 3 * _QUERIES * width), width)
+    is_cut, is_trained = showns[4] != 0, dmasks[4] != 0
     for h in range(first, first + len(lse)):
         kv, kv_heads = h // group, heads // group
         q, k, v = _head(qs, h, heads), _head(ks, kv, kv_heads), _head(vs, kv, kv_heads)
-        dq, dk, dv = _head(dqs, h, heads), _head(dks, kv, kv_heads), _head(dvs, kv, kv_heads)
         mask, shown, dmask = _head(masks, h, heads), _head(showns, h, heads), _head(dmasks, h, heads)
-        dout, shifts = _head(douts, h, heads), at(lse, (h - first) * queries)
+        dq, dout, shifts = _head(dqs, h, heads), _head(douts, h, heads), at(lse, (h - first) * queries)
         if h % group == 0:
             pack_transposed(k_turned, k[0], k[1], dim, keys)
             pack_transposed(v_turned, v[0], v[1], v_dim, keys)
             pack(k_packed, k[0], k[1], keys, dim)
-            _clear(dk, keys, dim)
-            _clear(dv, keys, v_dim)
+            fill(dk[0], keys * dk[1], 0)
+            fill(dv[0], keys * dv[1], 0)
             reach = _longest(k, keys, dim) * abs(scale) + np.float32(0) * _longest(v, keys, v_dim)
         bound = _longest(q, queries, dim) * reach + np.float32(0) * _longest(dout, queries, v_dim)
         for i in range(queries):
@@ -364,8 +360,10 @@ def _attention_grad(
             low, seen = _visible(_from(mask, i, 0), count, keys, bound)
             own_keys, own_values = (at(k_turned, low * dim), dim), (at(v_turned, low * v_dim), v_dim)
             own_shown, own_dmask = _from(shown, i, low), _from(dmask, i, low)
-            _scores(p, _from(q, i, 0), own_keys, _from(mask, i, low), own_shown, is_cut, count, seen, scale)
-            _product(ds, _from(dout, i, 0), False, own_values, (count, padded(seen), v_dim), 0)
+            _copy(q_rows, _from(q, i, 0), count, dim)
+            _copy(dout_rows, _from(dout, i, 0), count, v_dim)
+            _scores(p, q_rows, own_keys, _from(mask, i, low), own_shown, is_cut, count, seen, scale)
+            _product(ds, dout_rows, False, own_values, (count, padded(seen), v_dim), 0)
             for r in range(count):
                 weights, grads = _row(p, r), _row(ds, r)
                 # Normalized afresh: under a mask such as -1e9, lse has lost the logarithm to rounding.
@@ -377,8 +375,12 @@ def _attention_grad(
                 _to_products(grads, _row(own_dmask, r), is_trained, _row(own_shown, r), is_cut, seen, scale)
                 if draws[2]:
                     _times(weights, factors, seen)
-            _product(_from(dq, i, 0), ds, False, (at(k_packed, low * LANES), keys), (count, dim, seen), 0)
-            pack(panels, _row(dout, i), dout[1], count, v_dim)
+            _product(dq_rows, ds, False, (at(k_packed, low * LANES), keys), (count, dim, seen), 0)
+            _copy(_from(dq, i, 0), dq_rows, count, dim)
+            pack(panels, dout_rows[0], width, count, v_dim)
             _product(_from(dv, low, 0), p, True, (panels, count), (seen, v_dim, count), 1)
-            pack(panels, _row(q, i), q[1], count, dim)
+            pack(panels, q_rows[0], width, count, dim)
             _product(_from(dk, low, 0), ds, True, (panels, count), (seen, dim, count), 1)
+        if h % group == group - 1:
+            _copy(_head(dks, kv, kv_heads), dk, keys, dim)
+            _copy(_head(dvs, kv, kv_heads), dv, keys, v_dim)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In2, Out1, Out2, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.nonlinearities import Activation, activated, slope
@@ -79,8 +80,8 @@ def _terms(
     """For each channel its mean, the factor and the shift that follow, and one over its deviation."""
     terms = np.empty((x.shape[1], 4), np.float32)
     with np.errstate(all="ignore"):
-        inverse = 1 / np.sqrt(variance + np.float32(epsilon))
-        terms[:, 0], terms[:, 1] = mean, inverse if scale is None else inverse * scale
+        inverse = 1 / np.sqrt(as_type(variance) + np.float32(epsilon))
+        terms[:, 0], terms[:, 1] = mean, inverse if scale is None else inverse * as_type(scale)
     terms[:, 2], terms[:, 3] = 0 if bias is None else bias, inverse
     return terms
 
@@ -96,7 +97,8 @@ def _statistics(mean: Out1, variance: Out1, x: In2, start: int, stop: int) -> No
             centres += centre
             squares += np.float64(centre) * centre + mean_square(at(x, plane * n), n, centre)
         spread = squares / samples - (centres / samples) * (centres / samples)
-        mean[channel], variance[channel] = centres / samples, 0 if spread < 0 else spread
+        mean[channel] = centres / samples
+        variance[channel] = 0 if spread < 0 else spread
 
 
 @inline

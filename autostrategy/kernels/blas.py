@@ -1,4 +1,8 @@
-"""Matrix products: our own blocked loops on AMD and wherever MKL is absent, MKL's elsewhere."""
+"""Matrix products, with sums in float32 whatever the types of their arrays.
+
+oneDNN multiplies bfloat16 where the processor can, and MKL float32 on other processors than AMD's. The rest goes to our
+own blocked loops, which widen their operands as they pack them. `benchmarks/products.py` compares them all.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,14 @@ import functools
 import numpy as np
 from llvmlite import binding
 
-from autostrategy.kernels import mkl
+from autostrategy.kernels import mkl, onednn
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In1, Out1, Strided2, helper, kernel
-from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, pointer, prefetch, store
+from autostrategy.kernels.jit.vector import LANES, Pointer, as_wide, at, element, is_narrow, load, prefetch, store
+from autostrategy.kernels.row_steps import copy_row
 from autostrategy.kernels.threads import scratch, spread
 from autostrategy.kernels.tiles import multiply, pack, pack_transposed, padded
-from autostrategy.kernels.views import shaped, strided, writable
+from autostrategy.kernels.views import BFLOAT16, FLOAT32, shaped, strided, writable
 
 # Floats in a packed block of the right operand: 256 KiB, which stays in the second-level cache.
 _BLOCK = 1 << 16
@@ -21,7 +27,11 @@ _BLOCK = 1 << 16
 _STRIP = 240
 # A product with at most this many rows spends more time fetching its right operand than multiplying.
 _FEW_ROWS = 64
-_WORK = 3 * _BLOCK
+# Rows of a narrow left operand that are widened at once, and floats of a narrow result that are summed at once.
+_WIDENED, _SUMS = 24, 4 * _BLOCK
+_WORK = 3 * _BLOCK + _SUMS
+# oneDNN compiles each shape, which a smaller product would not repay. It also mistakes strides on an axis of length 1.
+_LEAST_NATIVE = 16
 
 _NO_BIAS = np.empty(0, np.float32)
 
@@ -35,6 +45,12 @@ def available() -> bool:
 def uses_mkl() -> bool:
     # On AMD our loops match MKL's best on large products, and beat it on skinny ones.
     return not binding.get_host_cpu_name().startswith("znver") and available()
+
+
+@functools.cache
+def is_native(*dtypes: np.dtype) -> bool:
+    """Whether the processor multiplies operands of these types without widening them."""
+    return set(dtypes) == {BFLOAT16} and onednn.has_bfloat16()
 
 
 def gemm(
@@ -55,13 +71,14 @@ def gemm(
     writable(out)
     c = strided(out, rows, columns)
     left, right = _operand(a, rows, depth, trans_a), _operand(b, depth, columns, trans_b)
-    row = _NO_BIAS if bias is None else shaped(bias, columns)
-    by_mkl = uses_mkl()
+    row = _NO_BIAS if bias is None else as_type(shaped(bias, columns))
+    by_mkl = uses_mkl() and out.dtype == a.dtype == b.dtype == FLOAT32
+    by_onednn = is_native(a.dtype, b.dtype) and out.dtype in (BFLOAT16, FLOAT32)
     if out.size == 0:
         return
     if depth == 0 or (by_mkl and bias is not None):
         start = 0 if bias is None else row
-        out[...] = start + beta * out if beta else start
+        out[...] = start + beta * out.astype(FLOAT32, copy=False) if beta else start
         if depth == 0:
             return
         beta = 1.0
@@ -69,10 +86,11 @@ def gemm(
 
     def part(i: int, j: int, height: int, width: int) -> None:
         corners = _from(c, i, j), _from(left, i, 0), _from(right, 0, j)
+        added, sizes = row[j : j + width], (height, width, depth)
         if by_mkl:
-            mkl.sgemm(*corners, height, width, depth, beta)
-        else:
-            own(*corners, row[j : j + width], scratch(_WORK), height, width, depth, beta)
+            mkl.sgemm(*corners, *sizes, beta)
+        elif not (by_onednn and min(sizes) >= _LEAST_NATIVE and onednn.matmul(*corners, added, *sizes, beta)):
+            own(*corners, added, scratch(_WORK), *sizes, beta)
 
     work = rows * columns * depth // 32
     if rows > columns:
@@ -83,8 +101,8 @@ def gemm(
 
 def _operand(array: np.ndarray, rows: int, columns: int, transposed: bool) -> Strided2:
     if transposed:
-        address, stride, one = _operand(array, columns, rows, False)
-        return address, one, stride
+        address, stride, one, dtype = _operand(array, columns, rows, False)
+        return address, one, stride, dtype
     matrix = strided(array, rows, columns)
     if matrix[1] < columns and rows > 1 and array.size:
         raise ValueError(f"expected a matrix whose rows follow one another, got strides {array.strides}")
@@ -92,8 +110,8 @@ def _operand(array: np.ndarray, rows: int, columns: int, transposed: bool) -> St
 
 
 def _from(matrix: Strided2, i: int, j: int) -> Strided2:
-    address, row_stride, column_stride = matrix
-    return address + 4 * (i * row_stride + j * column_stride), row_stride, column_stride
+    address, row_stride, column_stride, dtype = matrix
+    return address + dtype.itemsize * (i * row_stride + j * column_stride), row_stride, column_stride, dtype
 
 
 @helper
@@ -102,6 +120,26 @@ def _copy_strip(strip: Pointer, a: Pointer, stride: int, depth: int, height: int
         for i in range(0, height, LANES):
             prefetch(a, (k + 8) * stride + i)
             store(at(strip, k * _STRIP), i, height, load(at(a, k * stride), i, height))
+
+
+@helper
+def _copy_rows(out: Pointer, out_row: int, x: Pointer, x_row: int, rows: int, columns: int) -> None:
+    for i in range(rows):
+        for j in range(0, columns, 2 * LANES):
+            prefetch(x, (i + 4) * x_row + j)
+        copy_row(at(out, i * out_row), at(x, i * x_row), columns)
+
+
+@helper
+def _left(a: Strided2, strip: Pointer, height: int, depth: int) -> tuple[Pointer, int, int]:
+    """In float32, and in `strip` unless it can be read where it lies."""
+    if a[2] != 1:
+        _copy_strip(strip, a[0], a[2], depth, height)
+        return strip, 1, _STRIP
+    if is_narrow(a[0]):
+        _copy_rows(strip, padded(depth), a[0], a[1], height, depth)
+        return strip, padded(depth), 1
+    return as_wide(a[0]), a[1], 1
 
 
 @helper
@@ -120,26 +158,32 @@ def _blocked(
     # Whichever operand is walked across its rows does best in shallow blocks.
     block_depth = 128 if a[2] != 1 or rows <= _FEW_ROWS else 1024 if columns <= _FEW_ROWS else 256
     block_width = _BLOCK // padded(min(block_depth, depth)) // LANES * LANES
-    block_height = rows if a[2] == 1 else _STRIP
-    panels, strip = at(work, 0), at(work, _BLOCK)
-    for j in range(0, columns, block_width):
-        width = min(block_width, columns - j)
-        for k in range(0, depth, block_depth):
-            deep = min(block_depth, depth - k)
-            block = at(pointer(b[0]), k * b[1] + j * b[2])
-            if b[2] == 1:
-                pack(panels, block, b[1], deep, width)
-            else:
-                pack_transposed(panels, block, b[2], deep, width)
-            keep, biased = (beta, len(bias) > 0) if k == 0 else (np.float32(1), False)
-            for i in range(0, rows, block_height):
-                height = min(block_height, rows - i)
-                left = (at(pointer(a[0]), i * a[1] + k * a[2]), a[1], a[2])
-                if a[2] != 1:
-                    _copy_strip(strip, left[0], a[2], deep, height)
-                    left = (strip, 1, _STRIP)
-                corner = (at(c, i * c_row + j), c_row)
-                multiply(corner, left, (panels, deep), (height, width, deep), keep, at(bias, j), biased)
+    block_height = _STRIP if a[2] != 1 else _WIDENED if is_narrow(a[0]) or is_narrow(c) else rows
+    panels, strip, sums = at(work, 0), at(work, _BLOCK), at(work, 3 * _BLOCK)
+    block_width = min(block_width, 512) if is_narrow(c) else block_width
+    band = _SUMS // block_width // _STRIP * _STRIP if is_narrow(c) else rows
+    for top in range(0, rows, band):
+        for j in range(0, columns, block_width):
+            width = min(block_width, columns - j)
+            for k in range(0, depth, block_depth):
+                deep = min(block_depth, depth - k)
+                block = at(b[0], k * b[1] + j * b[2])
+                if b[2] == 1:
+                    pack(panels, block, b[1], deep, width)
+                else:
+                    pack_transposed(panels, block, b[2], deep, width)
+                keep, biased = (beta, len(bias) > 0) if k == 0 else (np.float32(1), False)
+                for i in range(top, min(top + band, rows), block_height):
+                    height, own = min(block_height, rows - i), at(c, i * c_row + j)
+                    left = _left((at(a[0], i * a[1] + k * a[2]), a[1], a[2]), strip, height, deep)
+                    corner = (as_wide(own), c_row)
+                    if is_narrow(c):
+                        corner = (at(sums, (i - top) * padded(width) if depth > deep else 0), padded(width))
+                        if k == 0 and beta:
+                            _copy_rows(corner[0], corner[1], own, c_row, height, width)
+                    multiply(corner, left, (panels, deep), (height, width, deep), keep, at(bias, j), biased)
+                    if is_narrow(c) and k + deep == depth:
+                        _copy_rows(own, c_row, corner[0], corner[1], height, width)
 
 
 @kernel
@@ -154,7 +198,7 @@ def _straight(
     depth: int,
     beta: float,
 ) -> None:
-    _blocked(pointer(c[0]), c[1], a, b, bias, work, rows, columns, depth, beta)
+    _blocked(c[0], c[1], a, b, bias, work, rows, columns, depth, beta)
 
 
 @kernel
@@ -173,10 +217,10 @@ def _turned(
     turned, chunk = at(work, 2 * _BLOCK), _BLOCK // rows
     for first in range(0, columns, chunk):
         width = min(chunk, columns - first)
-        left, right = (b[0] + 4 * first * b[2], b[2], b[1]), (a[0], a[2], a[1])
+        left, right = (at(b[0], first * b[2]), b[2], b[1]), (a[0], a[2], a[1])
         _blocked(turned, rows, left, right, bias[:0], work, width, rows, depth, np.float32(0))
         for i in range(rows):
-            target = at(pointer(c[0]), i * c[1] + first)
+            target = at(c[0], i * c[1] + first)
             for j in range(width):
                 total = turned[j * rows + i] + bias[first + j] if len(bias) else turned[j * rows + i]
-                target[j] = total + beta * target[j] if beta else total
+                target[j] = total + beta * element(target, j) if beta else total

@@ -1,7 +1,7 @@
 """Convolutions of [batch, channels, height, width] images, as products with their unfolded patches.
 
 Threads take samples. A product takes a band of a large image, or several small images at once. The number of groups
-follows from the filters' shape.
+follows from the filters' shape. Large convolutions with 3 x 3 taps go to `winograd`.
 """
 
 from __future__ import annotations
@@ -11,11 +11,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from autostrategy.kernels.blas import gemm
+from autostrategy.kernels import winograd
+from autostrategy.kernels.blas import gemm, is_native
+from autostrategy.kernels.casts import summing
 from autostrategy.kernels.jit.declare import Geometry, In2, Out2, Strided4, kernel
-from autostrategy.kernels.jit.vector import at, pointer
+from autostrategy.kernels.jit.vector import at
 from autostrategy.kernels.threads import spread
-from autostrategy.kernels.views import strided, writable
+from autostrategy.kernels.update import add_into
+from autostrategy.kernels.views import FLOAT32, strided, writable
 from autostrategy.kernels.windows import Window, fill, gather, reach, scatter_add
 
 _MOST_UNFOLDED = 1 << 18  # floats at once, which stay in the cache
@@ -41,10 +44,11 @@ class _Unfolding:
             for top in range(0, height, rows):
                 yield slice(first, min(first + samples, stop)), slice(None), slice(top, min(top + rows, height))
 
-    def patches(self, part: tuple[slice, slice, slice]) -> np.ndarray:
+    def patches(self, part: tuple[slice, slice, slice], factor: np.ndarray) -> np.ndarray:
+        """In the type that multiplies fastest with `factor`."""
         if self.is_pointwise:
             return _by_channel(self._x[part])
-        patches = self._room(part)
+        patches = self._room(part, factor.dtype if is_native(self._x.dtype, factor.dtype) else FLOAT32)
         _unfold(patches, *self._place(part))
         return patches
 
@@ -55,7 +59,7 @@ class _Unfolding:
             with _filling(self._x[part]) as patches:
                 yield patches
             return
-        yield (patches := self._room(part))
+        yield (patches := self._room(part, FLOAT32))
         if part[2].start == 0:
             self._x[part[0]] = 0
         _fold(patches, *self._place(part))
@@ -63,8 +67,8 @@ class _Unfolding:
     def by_group(self, *matrices: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
         return zip(*(matrix.reshape(self._groups, len(matrix) // self._groups, -1) for matrix in matrices))
 
-    def _room(self, part: tuple[slice, slice, slice]) -> np.ndarray:
-        return np.empty((self.depth, self._y[part].size // self._y.shape[1]), np.float32)
+    def _room(self, part: tuple[slice, slice, slice], dtype: np.dtype) -> np.ndarray:
+        return np.empty((self.depth, self._y[part].size // self._y.shape[1]), dtype)
 
     def _place(self, part: tuple[slice, slice, slice]) -> tuple[Strided4, int, int, int, Geometry]:
         images, rows = self._x[part[0]], part[2]
@@ -72,20 +76,27 @@ class _Unfolding:
 
 
 def convolution(out: np.ndarray, x: np.ndarray, w: np.ndarray, window: Window) -> None:
+    if not is_native(x.dtype, w.dtype) and winograd.suits(x, w, out, window):
+        return winograd.convolution(out, x, w, window)
     unfolding = _Unfolding(x, w, out, window)
 
     def task(start: int, stop: int) -> None:
         for part in unfolding.parts(start, stop):
             with _filling(out[part]) as result:
-                for own, filters, patches in unfolding.by_group(result, w, unfolding.patches(part)):
+                for own, filters, patches in unfolding.by_group(result, w, unfolding.patches(part, w)):
                     gemm(own, filters, patches)
 
     spread(task, len(x), unfolding.work)
 
 
 def convolution_input_grad(dx: np.ndarray, dy: np.ndarray, w: np.ndarray, window: Window) -> None:
+    if not is_native(dy.dtype, w.dtype) and winograd.suits(dx, w, dy, window):
+        return winograd.convolution_input_grad(dx, dy, w, window)
     writable(dx)
     unfolding = _Unfolding(dx, w, dy, window)
+    if dx.dtype != FLOAT32 and not unfolding.is_pointwise:  # the taps are summed in the image
+        with summing(dx) as sums:
+            return convolution_input_grad(sums, dy, w, window)
 
     def task(start: int, stop: int) -> None:
         for part in unfolding.parts(start, stop):
@@ -98,19 +109,21 @@ def convolution_input_grad(dx: np.ndarray, dy: np.ndarray, w: np.ndarray, window
 
 def convolution_weight_grad(dw: np.ndarray, x: np.ndarray, dy: np.ndarray, window: Window, beta: float = 0.0) -> None:
     """dw = beta * dw + the gradient. With beta 0, `dw` is not read."""
+    if not is_native(x.dtype, dy.dtype) and winograd.suits(x, dw, dy, window):
+        return winograd.convolution_weight_grad(dw, x, dy, window, beta)
     unfolding = _Unfolding(x, dw, dy, window)
 
     def task(start: int, stop: int) -> np.ndarray:
-        total, kept = (np.empty_like(dw), 0.0) if start else (dw, beta)
+        total, kept = (np.empty_like(sums), 0.0) if start else (sums, beta)
         for part in unfolding.parts(start, stop):
-            for own, grads, patches in unfolding.by_group(total, _by_channel(dy[part]), unfolding.patches(part)):
+            for own, grads, patches in unfolding.by_group(total, _by_channel(dy[part]), unfolding.patches(part, dy)):
                 gemm(own, grads, patches, trans_b=True, beta=kept)
             kept = 1.0
         return total
 
-    with np.errstate(all="ignore"):
+    with summing(dw, bool(beta)) as sums:
         for other in spread(task, len(x), unfolding.work)[1:]:
-            dw += other
+            add_into(sums, other)
 
 
 def _by_channel(images: np.ndarray) -> np.ndarray:
@@ -125,7 +138,7 @@ def _filling(images: np.ndarray) -> Iterator[np.ndarray]:
     if len(images) == 1:
         yield _by_channel(images)
         return
-    turned = np.empty(images.swapaxes(0, 1).shape, np.float32)
+    turned = np.empty(images.swapaxes(0, 1).shape, images.dtype)
     yield turned.reshape(len(turned), -1)
     images[...] = turned.swapaxes(0, 1)
 
@@ -140,7 +153,7 @@ def _unfold(patches: Out2, x: Strided4, samples: int, top: int, rows: int, geome
         if high - low < rows or stop - first < columns:
             fill(at(patches, k * patches.shape[1]), patches.shape[1], 0)
         for sample in range(samples):
-            plane = at(pointer(x[0]), sample * x[1] + channel * x[2] + first * right + j)
+            plane = at(x[0], sample * x[1] + channel * x[2] + first * right + j)
             for row in range(low, high):
                 start = ((k * samples + sample) * rows + row) * columns + first
                 source = at(plane, ((top + row) * down + i) * width)
@@ -159,4 +172,4 @@ def _fold(patches: In2, x: Strided4, samples: int, top: int, rows: int, geometry
             for sample in range(samples):  # innermost, as a load waits for a store that it overlaps
                 start = sample * x[1] + channel * x[2] + ((top + row) * down + i) * width + first * right + j
                 source = at(patches, ((k * samples + sample) * rows + row) * columns + first)
-                scatter_add(at(pointer(x[0]), start), floats - start, source, stop - first, right)
+                scatter_add(at(x[0], start), floats - start, source, stop - first, right)

@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import Geometry, In2, Offsets, Out1, Out2, inline, kernel
-from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, lane_sum, load, splat, store
+from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, element, lane_sum, load, splat, store
 from autostrategy.kernels.threads import scratch, spread
 from autostrategy.kernels.views import planes, shaped
 from autostrategy.kernels.windows import RUN, SLACK, Window, fill, frame_for, from_frame, from_pitch, to_frame, to_pitch
@@ -38,7 +39,7 @@ def _by_planes(
     function: Callable[..., None], out: np.ndarray, x: np.ndarray, w: np.ndarray, geometry: Geometry
 ) -> None:
     frame = frame_for(geometry)
-    filters, (results, images) = shaped(w, len(w), len(frame.offsets)), planes(out, x)
+    filters, (results, images) = as_type(shaped(w, len(w), len(frame.offsets))), planes(out, x)
 
     def task(start: int, stop: int) -> None:
         work = scratch(frame.size + 2 * frame.phase + SLACK)
@@ -150,4 +151,4 @@ def _weight_grad(
                 store(at(sums, tap * LANES), 0, LANES, _vector(sums, tap) + ((a + b) + (c + d)))
         for tap in range(len(offsets)):
             total = lane_sum(_vector(sums, tap))
-            dw[channel, tap] = total + beta * dw[channel, tap] if beta else total
+            dw[channel, tap] = total + beta * element(dw, channel * len(offsets) + tap) if beta else total

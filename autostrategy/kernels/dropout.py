@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.jit.declare import In1, Out1, inline, kernel
+from autostrategy.kernels.jit.vector import element
 from autostrategy.kernels.threads import spread
 from autostrategy.kernels.views import flat
 
@@ -41,4 +42,4 @@ def is_kept(position: int, key: int, threshold: int) -> np.bool_:
 @kernel
 def _dropout(out: Out1, x: In1, first: int, key: int, threshold: int, factor: float) -> None:
     for i in range(len(x)):
-        out[i] = x[i] * (factor if is_kept(first + i, key, threshold) else np.float32(0))
+        out[i] = element(x, i) * (factor if is_kept(first + i, key, threshold) else np.float32(0))

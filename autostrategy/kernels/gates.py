@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In1, In2, Out1, Out2, kernel
 from autostrategy.kernels.jit.vector import LANES, at, load, store
 from autostrategy.kernels.row_steps import dot
@@ -12,7 +13,7 @@ from autostrategy.kernels.views import planes
 
 
 def gate(out: np.ndarray, x: np.ndarray, factors: np.ndarray) -> None:
-    by_rows(_gate, [*planes(out, x), np.tile(factors.ravel(), len(x) * x.shape[1] // factors.size)])
+    by_rows(_gate, [*planes(out, x), np.tile(as_type(factors).ravel(), len(x) * x.shape[1] // factors.size)])
 
 
 def gate_grad(dfactors: np.ndarray, x: np.ndarray, dy: np.ndarray) -> None:

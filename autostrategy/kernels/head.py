@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from autostrategy.kernels.blas import gemm
+from autostrategy.kernels.blas import gemm, is_native
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In1, Labels, Out1, Out2, kernel
 from autostrategy.kernels.jit.vector import LANES, at
 from autostrategy.kernels.linear import column_sum
@@ -35,7 +36,7 @@ def head_loss(
 ) -> None:
     """Each row's loss, and in `slopes` its gradient by the row of `x`.
 
-    `sums` gets each row's largest logit, and then its sum of exp(logit - largest).
+    `sums` gets each row's largest logit, and then its sum of exp(logit - largest). Like `slopes`, it is float32.
     """
     (x,), by_class = rows(x), w if transposed else w.T
     labels = checked_labels(labels, len(x), len(by_class), ignore_index)
@@ -45,12 +46,12 @@ def head_loss(
     for classes, logits in _logits(x, w, bias, transposed):
         by_rows(_exponentiate, [logits, top, total, own, means, labels], classes.start)
         if slopes is not None:
-            gemm(means, logits, _part(w, classes, transposed), trans_b=not transposed, beta=1.0)
+            gemm(means, _factor(logits, x, w), _part(w, classes, transposed), trans_b=not transposed, beta=1.0)
     with np.errstate(all="ignore"):
         shaped(loss, len(x))[:] = np.where(live, np.minimum(top - own, WIDEST_GAP) + np.log(total), 0)
         if slopes is not None:
             means /= total[:, None]
-            means -= by_class[np.where(live, labels, 0)]
+            means -= as_type(np.ascontiguousarray(by_class[np.where(live, labels, 0)]))
             means[~live] = 0
 
 
@@ -71,13 +72,18 @@ def head_weight_grad(
     (x,) = rows(x)
     labels = checked_labels(labels, len(x), w.shape[0 if transposed else 1], ignore_index)
     for classes, logits in _logits(x, w, bias, transposed):
-        arrays = [logits, *shaped(sums, 2, len(x)), shaped(dloss, len(x)), labels]
+        arrays = [logits, *shaped(sums, 2, len(x)), as_type(shaped(dloss, len(x))), labels]
         by_rows(_logits_grad, arrays, classes.start, ignore_index)
         if dw is not None:
-            left, right = (logits, x) if transposed else (x, logits)
+            left, right = (_factor(logits, x, w), x)[:: 1 if transposed else -1]
             gemm(_part(dw, classes, transposed), left, right, trans_a=True, beta=beta)
         if dbias is not None:
             column_sum(dbias[classes], logits, beta)
+
+
+def _factor(logits: np.ndarray, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+    """Rounded as the layer's own gradient would be, where that makes the next product faster."""
+    return as_type(logits, x.dtype) if is_native(x.dtype, w.dtype) else logits
 
 
 def _part(w: np.ndarray, classes: slice, transposed: bool) -> np.ndarray:

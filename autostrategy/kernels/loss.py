@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.jit.declare import In1, In2, Labels, Out1, Out2, kernel
-from autostrategy.kernels.jit.vector import at
+from autostrategy.kernels.jit.vector import at, element
 from autostrategy.kernels.row_steps import largest, normalize, rescale
 from autostrategy.kernels.threads import by_rows
 from autostrategy.kernels.views import rows, shaped
@@ -32,7 +32,7 @@ def cross_entropy_grad(
 
 
 def checked_labels(labels: np.ndarray, count: int, classes: int, ignore_index: int) -> np.ndarray:
-    labels = shaped(labels, count, dtype=np.int64)
+    labels = shaped(labels, count)
     wrong = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
     if wrong.any():
         raise ValueError(
@@ -48,7 +48,7 @@ def _cross_entropy(loss: Out1, softmax: Out2, logits: In2, labels: Labels, ignor
     for i in range(count):
         row, live = at(logits, i * n), labels[i] != ignore_index
         top = largest(row, n)
-        gap = top - row[labels[i]] if live else np.float32(0)
+        gap = top - element(row, labels[i]) if live else np.float32(0)
         total = normalize(at(softmax, i * n), row, n, top)
         loss[i] = (WIDEST_GAP if gap > WIDEST_GAP else gap) + np.log(total) if live else 0
 
@@ -61,5 +61,5 @@ def _cross_entropy_grad(dlogits: Out2, softmax: In2, labels: Labels, dloss: In1,
             for j in range(n):
                 dlogits[i, j] = 0
         else:
-            rescale(at(dlogits, i * n), at(softmax, i * n), n, dloss[i])
-            dlogits[i, labels[i]] -= dloss[i]
+            rescale(at(dlogits, i * n), at(softmax, i * n), n, element(dloss, i))
+            dlogits[i, labels[i]] = element(softmax, i * n + labels[i]) * element(dloss, i) - element(dloss, i)

@@ -1,6 +1,7 @@
 """The recurrence of one direction of an LSTM layer, over [steps, batch, features] arrays.
 
 The four gates lie side by side in Paddle's order: input, forget, candidate, output. Threads take samples.
+The cells and the gates that are kept for backward are float32.
 """
 
 from __future__ import annotations
@@ -8,11 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.blas import gemm
+from autostrategy.kernels.casts import as_type, summing
 from autostrategy.kernels.elementary import sigmoid
 from autostrategy.kernels.jit.declare import In2, Out1, Out2, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, load, store
 from autostrategy.kernels.threads import scratch, spread
-from autostrategy.kernels.tiles import multiply, pack, pack_transposed
+from autostrategy.kernels.tiles import pack, pack_transposed, product
 from autostrategy.kernels.views import rows, shaped
 
 
@@ -29,10 +31,11 @@ def lstm(
 ) -> None:
     """`given` is the input's share of the gates, `hidden` and `cell` the first state, and `w` [4 * size, size]."""
     steps, batch, size = y.shape
-    state = [shaped(each, batch, size) for each in (hidden, cell)]
+    state = [as_type(shaped(each, batch, size)) for each in (hidden, cell)]
     wide = [shaped(each, steps * batch, 4 * size) for each in (gates, given)]
-    arrays = *rows(y, cells), *wide, *state, shaped(w, 4 * size, size)
-    spread(lambda start, stop: _lstm(*arrays, _panels(w), start, stop, reverse), batch, gates.size * size // 16)
+    with summing(y) as states:  # each step multiplies the one before
+        arrays = *rows(states, cells), *wide, *state, shaped(w, 4 * size, size)
+        spread(lambda start, stop: _lstm(*arrays, _panels(w), start, stop, reverse), batch, gates.size * size // 16)
     last_cell[...] = cells[0 if reverse else -1]
 
 
@@ -49,19 +52,22 @@ def lstm_grad(
     reverse: bool,
 ) -> None:
     steps, batch, size = cells.shape
-    dhidden[...], dcell[...] = 0, 0 if dlast_cell is None else dlast_cell
-    state = [shaped(each, batch, size) for each in (dhidden, dcell, cell)]
-    wide = [shaped(each, steps * batch, 4 * size) for each in (dgates, gates)]
-    arrays = *wide, *state, *rows(cells, np.zeros_like(cells) if dy is None else dy), shaped(w, 4 * size, size)
-    spread(lambda start, stop: _lstm_grad(*arrays, _panels(w), start, stop, reverse), batch, gates.size * size // 16)
+    with summing(dgates) as dgates, summing(dhidden) as dhidden, summing(dcell) as dcell:
+        dhidden[...], dcell[...] = 0, 0 if dlast_cell is None else dlast_cell
+        state = [shaped(each, batch, size) for each in (dhidden, dcell, as_type(cell))]
+        wide = [shaped(each, steps * batch, 4 * size) for each in (dgates, gates)]
+        arrays = *wide, *state, *rows(cells, np.zeros_like(cells) if dy is None else dy), shaped(w, 4 * size, size)
+        work = gates.size * size // 16
+        spread(lambda start, stop: _lstm_grad(*arrays, _panels(w), start, stop, reverse), batch, work)
 
 
 def lstm_weight_grad(
     dw: np.ndarray, dgates: np.ndarray, y: np.ndarray, hidden: np.ndarray, reverse: bool, beta: float = 0.0
 ) -> None:
     first, later, earlier = (-1, slice(-1), slice(1, None)) if reverse else (0, slice(1, None), slice(-1))
-    gemm(dw, dgates[first], hidden, trans_a=True, beta=beta)
-    gemm(dw, rows(dgates[later])[0], rows(y[earlier])[0], trans_a=True, beta=1.0)
+    with summing(dw, bool(beta)) as sums:
+        gemm(sums, dgates[first], hidden, trans_a=True, beta=beta)
+        gemm(sums, rows(dgates[later])[0], rows(y[earlier])[0], trans_a=True, beta=1.0)
 
 
 def _panels(w: np.ndarray) -> np.ndarray:
@@ -99,15 +105,7 @@ def _lstm(
     for step in range(0, len(y), batch):
         first = ((len(y) - batch - step if reverse else step) + start) * size
         sizes = (stop - start, 4 * size, size)
-        multiply(
-            (at(gates, 4 * first), 4 * size),
-            (h, size, 1),
-            (at(panels, 0), size),
-            sizes,
-            np.float32(0),
-            h,
-            np.bool_(False),
-        )
+        product((at(gates, 4 * first), 4 * size), (h, size, 1), (at(panels, 0), size), sizes, 0)
         for row in range(0, (stop - start) * size, size):
             own, other = at(gates, 4 * (first + row)), at(given, 4 * (first + row))
             for j in range(0, size, LANES):
@@ -160,4 +158,4 @@ def _lstm_grad(
                 store(at(grads, 3 * size), j, size, outer * squashed * emit * (1 - emit))
                 store(at(dc, row), j, size, inner * keep)
         left, sizes = (at(dgates, 4 * first), 4 * size, 1), (stop - start, size, 4 * size)
-        multiply((dh, size), left, (at(panels, 0), 4 * size), sizes, np.float32(0), dh, np.bool_(False))
+        product((dh, size), left, (at(panels, 0), 4 * size), sizes, 0)

@@ -1,13 +1,12 @@
-"""The sgemm of the MKL that Paddle ships on x86 Linux, loaded without importing Paddle."""
+"""The sgemm of the MKL that Paddle ships."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import importlib.util
-from pathlib import Path
 from typing import Any
 
+from autostrategy.kernels import paddle_libraries
 from autostrategy.kernels.jit.declare import Strided2
 
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
@@ -15,14 +14,7 @@ _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112
 
 @functools.cache
 def library() -> ctypes.CDLL | None:
-    spec = importlib.util.find_spec("paddle")
-    if spec is None or spec.origin is None:
-        return None
-    folder = Path(spec.origin).parent / "libs"
-    try:
-        ctypes.CDLL(str(folder / "libiomp5.so"))
-        loaded = ctypes.CDLL(str(folder / "libmklml_intel.so"))
-    except OSError:
+    if (loaded := paddle_libraries.load("libmklml_intel.so")) is None:
         return None
     matrix: list[Any] = [ctypes.c_void_p, ctypes.c_int]
     loaded.cblas_sgemm.argtypes = [*[ctypes.c_int] * 6, ctypes.c_float, *matrix * 2, ctypes.c_float, *matrix]
@@ -43,7 +35,7 @@ def sgemm(c: Strided2, a: Strided2, b: Strided2, rows: int, columns: int, depth:
 
 def _form(matrix: Strided2, rows: int, columns: int) -> tuple[int, int]:
     # An axis of length 1 may have any stride, but MKL insists on one that spans the other axis.
-    _, row_stride, column_stride = matrix
+    row_stride, column_stride = matrix[1:3]
     if column_stride == 1 and (row_stride >= columns or rows == 1):
         return _AS_IS, max(row_stride, columns)
     return _TRANSPOSED, max(column_stride, rows)

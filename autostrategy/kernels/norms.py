@@ -1,4 +1,7 @@
-"""Layer norm and RMS norm over the last axis. A scale, a bias or the gradient of either may be None."""
+"""Layer norm and RMS norm over the last axis. A scale, a bias or the gradient of either may be None.
+
+The statistics are float32.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In1, In2, Out1, Out2, kernel
 from autostrategy.kernels.jit.vector import LANES, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.row_steps import mean_square, row_sum
@@ -66,7 +70,7 @@ def rms_norm_grad(
 
 
 def _weights(given: np.ndarray | None, width: int, neutral: float) -> np.ndarray:
-    return np.full(width, neutral, np.float32) if given is None else shaped(given, width)
+    return np.full(width, neutral, np.float32) if given is None else as_type(shaped(given, width))
 
 
 def _with_column_sums(
@@ -83,9 +87,9 @@ def _with_column_sums(
     first, *others = by_rows(task, arrays, *shared)
     with np.errstate(all="ignore"):
         totals = sum(others, first)
-    for target, total in zip(sums, totals):
-        if target is not None:
-            shaped(target, width)[:] = total
+        for target, total in zip(sums, totals):
+            if target is not None:
+                shaped(target, width)[:] = total
 
 
 @kernel

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from autostrategy.kernels.casts import as_type, summing
 from autostrategy.kernels.depthwise import depthwise, depthwise_input_grad
 from autostrategy.kernels.jit.declare import Geometry, In1, In2, Offsets, Out1, Out2, kernel
 from autostrategy.kernels.jit.vector import LANES, at, if_less, load, splat, store
@@ -35,12 +36,13 @@ def _framed(function: Callable[..., None], arrays: list[np.ndarray], geometry: G
 
 def average_pool(out: np.ndarray, x: np.ndarray, taps: tuple[int, int], window: Window, exclusive: bool) -> None:
     """If it is `exclusive`, padding does not count."""
-    depthwise(out, x, np.ones((1, 1, *taps), np.float32), window)
-    out *= _shares(x, out, taps, window, exclusive)
+    with summing(out) as sums:
+        depthwise(sums, x, np.ones((1, 1, *taps), np.float32), window)
+        sums *= _shares(x, out, taps, window, exclusive)
 
 
 def average_pool_grad(dx: np.ndarray, dy: np.ndarray, taps: tuple[int, int], window: Window, exclusive: bool) -> None:
-    shared = dy * _shares(dx, dy, taps, window, exclusive)
+    shared = as_type(dy) * _shares(dx, dy, taps, window, exclusive)
     depthwise_input_grad(dx, shared, np.ones((1, 1, *taps), np.float32), window)
 
 
@@ -59,7 +61,7 @@ def plane_mean(out: np.ndarray, x: np.ndarray) -> None:
 
 def plane_mean_grad(dx: np.ndarray, dy: np.ndarray) -> None:
     (dx,) = planes(dx)
-    by_rows(_plane_mean_grad, [dx, shaped(dy, len(dx))])
+    by_rows(_plane_mean_grad, [dx, as_type(shaped(dy, len(dx)))])
 
 
 @kernel

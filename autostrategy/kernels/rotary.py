@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.jit.declare import Strided4, inline, kernel
-from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, pointer, store
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, store
 from autostrategy.kernels.threads import spread
 from autostrategy.kernels.views import strided, writable
 
@@ -36,7 +36,7 @@ def _run(out: np.ndarray, x: np.ndarray, tables: tuple[np.ndarray, ...], sign: f
 
 @inline
 def _row(array: Strided4, i: int, j: int, k: int) -> Pointer:
-    return at(pointer(array[0]), i * array[1] + j * array[2] + k * array[3])
+    return at(array[0], i * array[1] + j * array[2] + k * array[3])
 
 
 @kernel

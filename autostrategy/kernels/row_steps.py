@@ -6,7 +6,24 @@ import numpy as np
 
 from autostrategy.kernels.elementary import exp
 from autostrategy.kernels.jit.declare import inline
-from autostrategy.kernels.jit.vector import LANES, Pointer, if_less, lane_max, lane_sum, load, load_or, splat, store
+from autostrategy.kernels.jit.vector import (
+    LANES,
+    Pointer,
+    if_less,
+    is_narrow,
+    lane_max,
+    lane_sum,
+    load,
+    load_or,
+    splat,
+    store,
+)
+
+
+@inline
+def copy_row(out: Pointer, row: Pointer, n: int) -> None:
+    for j in range(0, n, LANES):
+        store(out, j, n, load(row, j, n))
 
 
 @inline
@@ -40,7 +57,11 @@ def rescale(out: Pointer, row: Pointer, n: int, factor: float) -> None:
 def normalize(out: Pointer, row: Pointer, n: int, shift: float) -> float:
     """Write the row's softmax, given a `shift` near its maximum, and return the sum of exp(row - shift)."""
     total = exponentiate(out, row, n, shift)
-    rescale(out, out, n, np.float32(1) / total)
+    if is_narrow(out):  # afresh, so that it is rounded once; `out` is then not `row`
+        for j in range(0, n, LANES):
+            store(out, j, n, exp(load_or(row, j, n, -np.inf) - shift) * (np.float32(1) / total))
+    else:
+        rescale(out, out, n, np.float32(1) / total)
     return total
 
 

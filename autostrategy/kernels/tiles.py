@@ -6,9 +6,22 @@ each, row after row, padded with zeros.
 
 from __future__ import annotations
 
+import numpy as np
+
 from autostrategy.kernels.jit import machine_code
 from autostrategy.kernels.jit.declare import helper, inline
-from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, load, prefetch, splat, store, transpose8
+from autostrategy.kernels.jit.vector import (
+    LANES,
+    Pointer,
+    Vector,
+    at,
+    element,
+    load,
+    prefetch,
+    splat,
+    store,
+    transpose8,
+)
 
 # Where one register holds a whole vector, six sums are too few to keep both multipliers busy.
 _PAIRS_PANELS = machine_code.has_feature("avx512f")
@@ -40,7 +53,19 @@ def pack_transposed(panels: Pointer, b: Pointer, stride: int, depth: int, column
             transpose8(at(half, k * LANES), LANES, at(b, j * stride + k), stride)
         for k in range(whole, depth):
             for lane in range(8):
-                half[k * LANES + lane] = b[(j + lane) * stride + k] if j + lane < columns else 0
+                half[k * LANES + lane] = element(b, (j + lane) * stride + k) if j + lane < columns else 0
+
+
+@helper
+def unpack_transposed(b: Pointer, stride: int, panel: Pointer, depth: int, columns: int) -> None:
+    """The inverse of `pack_transposed`, for one panel."""
+    for j in range(0, columns, 8):
+        whole = depth // 8 * 8 if j + 8 <= columns else 0
+        for k in range(0, whole, 8):
+            transpose8(at(b, j * stride + k), stride, at(panel, k * LANES + j), LANES)
+        for k in range(whole, depth):
+            for lane in range(j, min(j + 8, columns)):
+                b[lane * stride + k] = panel[k * LANES + lane]
 
 
 @inline
@@ -171,3 +196,15 @@ def multiply(
             else:
                 _tile(corner, c_row, strip, a_row, a_step, panel, 1, columns - j, depth, start, beta)
         i += height
+
+
+@inline
+def product(
+    out: tuple[Pointer, int],
+    left: tuple[Pointer, int, int],
+    right: tuple[Pointer, int],
+    sizes: tuple[int, int, int],
+    beta: float,
+) -> None:
+    """`multiply` without a bias."""
+    multiply(out, left, right, sizes, np.float32(beta), out[0], np.bool_(False))

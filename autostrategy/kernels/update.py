@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from autostrategy.kernels.jit.declare import Doubles, In1, Out1, inline, kernel
-from autostrategy.kernels.jit.vector import LANES, Vector, absolute, if_less, load, sqrt, store
+from autostrategy.kernels.jit.vector import LANES, Vector, absolute, element, if_less, load, sqrt, store
 from autostrategy.kernels.threads import by_rows
 from autostrategy.kernels.views import flat
 
@@ -84,7 +84,7 @@ def _flush(state: Vector) -> Vector:
 def _sum_of_squares(out: Doubles, g: In1) -> None:
     total = np.float64(0)
     for i in range(len(g)):
-        total += np.float64(g[i]) * np.float64(g[i])
+        total += np.float64(element(g, i)) * np.float64(element(g, i))
     out[0] = total
 
 

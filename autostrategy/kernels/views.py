@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import math
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 
-FLOAT32 = np.dtype(np.float32)
+FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
+FLOAT_TYPES = frozenset((FLOAT32, BFLOAT16, np.dtype(np.float16)))
 
 
 def address(array: np.ndarray) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(array))  # type: ignore[arg-type]
-    except (TypeError, ValueError):  # strided, read-only or empty; this way takes three times as long
+    except (TypeError, ValueError):  # strided, read-only, empty or bfloat16; this way takes three times as long
         return array.ctypes.data
 
 
-def shaped(array: np.ndarray, *shape: int, dtype: np.dtype | type = FLOAT32) -> np.ndarray:
+def shaped(array: np.ndarray, *shape: int) -> np.ndarray:
     """A view of `array` with another shape; never a copy, which would swallow what a kernel writes."""
-    if array.dtype != dtype or not array.flags.c_contiguous:
-        raise ValueError(
-            f"expected a C-contiguous {np.dtype(dtype)} array, got {array.dtype} with strides {array.strides}"
-        )
+    if not array.flags.c_contiguous:
+        raise ValueError(f"expected a C-contiguous array, got strides {array.strides}")
     if array.shape == shape:
         return array
     if array.size != math.prod(shape):
@@ -47,13 +48,13 @@ def planes(*images: np.ndarray) -> list[np.ndarray]:
     return [shaped(image, count, math.prod(image.shape[2:])) for image in images]
 
 
-def strided(array: np.ndarray, *shape: int) -> tuple[int, ...]:
-    """The address and the strides in elements of an array of `shape` whose last axis is contiguous."""
-    if array.dtype != FLOAT32 or array.shape != shape:
-        raise ValueError(f"expected a float32 array of shape {shape}, got {array.dtype} of {array.shape}")
-    if array.strides[-1] != 4 and shape[-1] > 1 and array.size:
+def strided(array: np.ndarray, *shape: int) -> tuple[Any, ...]:
+    """The address, the strides in elements and the dtype of an array of `shape` whose last axis is contiguous."""
+    if array.dtype not in FLOAT_TYPES or array.shape != shape:
+        raise ValueError(f"expected a float array of shape {shape}, got {array.dtype} of {array.shape}")
+    if array.strides[-1] != array.itemsize and shape[-1] > 1 and array.size:
         raise ValueError(f"expected an array whose last axis is contiguous, got strides {array.strides}")
-    return (address(array), *[stride // 4 for stride in array.strides[:-1]], 1)
+    return (address(array), *[stride // array.itemsize for stride in array.strides[:-1]], 1, array.dtype)
 
 
 def writable(*arrays: np.ndarray) -> None:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autostrategy.kernels.jit.declare import Geometry, helper, inline
-from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, load_or, splat, store
+from autostrategy.kernels.jit.vector import LANES, Pointer, at, element, load, load_or, splat, store
 
 RUN = 4 * LANES  # the floats that a loop over a frame takes at once
 SLACK = 2 * RUN  # after a frame, as such a loop may overshoot
@@ -70,10 +70,10 @@ def gather(target: Pointer, room: int, source: Pointer, count: int, step: int, p
             store(target, j, room, load_or(source, j, count, padding))
     elif step == 2:  # as a constant, which LLVM vectorises
         for j in range(count):
-            target[j] = source[2 * j]
+            target[j] = element(source, 2 * j)
     else:
         for j in range(count):
-            target[j] = source[step * j]
+            target[j] = element(source, step * j)
 
 
 @inline
@@ -84,7 +84,7 @@ def scatter_add(target: Pointer, room: int, source: Pointer, count: int, step: i
             store(target, j, room, load(target, j, room) + load(source, j, count))
     else:
         for j in range(count):
-            target[step * j] += source[j]
+            target[step * j] = element(target, step * j) + element(source, j)
 
 
 @helper

@@ -24,6 +24,7 @@ class Emulate(Pass):
 
     phase = "schedule"  # after every fusion, those of users too
     sections = ("amp",)
+    provides = ("emulation",)
 
     def enabled(self, mesh: Mesh) -> bool:
         return True  # the model may have low-precision weights of its own
@@ -35,13 +36,10 @@ class Emulate(Pass):
         # What eager Paddle can run is left to round as it does there.
         if not lacking or not (self.config.enable or any(map(_cannot_run, lacking))):
             return graph
-        which = "most ops" if context.device == "cpu" else ", ".join(sorted({op.kind for op in lacking}))
-        types = self.config.dtype if self.config.enable else " or ".join(sorted(set().union(*map(_low_types, lacking))))
-        context.note(
-            f"{'amp: ' * self.config.enable}the {context.device} has no {types} kernels for {which}, so that "
-            "arithmetic is emulated in float32 and is no faster; rounding, overflow and the savings in memory and "
-            "traffic are real"
-        )
+        # Where the CPU's products are fused, what is left is not worth a note.
+        is_fused = any(op.primitive and op.primitive.flops and _low_types(op) for op in graph.ops)
+        if context.device != "cpu" or not is_fused:
+            self._note(lacking, context)
         rewriter = context.rewriter(graph)
         for op in rewriter:
             if op in lacking:
@@ -49,6 +47,15 @@ class Emulate(Pass):
             else:
                 rewriter.keep(op)
         return rewriter.finish()
+
+    def _note(self, lacking: set[Op], context: Context) -> None:
+        which = "most ops" if context.device == "cpu" else ", ".join(sorted({op.kind for op in lacking}))
+        types = self.config.dtype if self.config.enable else " or ".join(sorted(set().union(*map(_low_types, lacking))))
+        context.note(
+            f"{'amp: ' * self.config.enable}the {context.device} has no {types} kernels for {which}, so that "
+            "arithmetic is emulated in float32 and is no faster; rounding, overflow and the savings in memory and "
+            f"traffic are real{', and fused_passes brings kernels of its own' * (context.device == 'cpu')}"
+        )
 
 
 def _low_types(op: Op) -> set[str]:

@@ -11,7 +11,7 @@ from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 
-from .base import Fusion, Match, Rule, is_dense, is_gpu_dense
+from .base import KernelFusion, Match, Rule, is_dense, is_gpu_dense
 from .kernel import Kernel, kernel
 from .patterns import either, kind_of, number, op
 
@@ -61,7 +61,7 @@ def _to_gelu(match: Match) -> Op | None:
     x, root = match["x"], match.root
     if not is_dense(x):
         return None
-    outs = [root.result, x.like() if x in match.facts.requires_grad else None]
+    outs = [root.result, root.result.like() if x in match.facts.requires_grad else None]
     return match.fused(_GELU, [x], outs, approximate=root.attrs["approximate"])
 
 
@@ -110,7 +110,7 @@ def _to_gpu_swiglu(match: Match) -> list[Op] | None:
 
 
 @register_pass("fuse_activation")
-class FuseActivation(Fusion):
+class FuseActivation(KernelFusion):
     aliases = ("fuse_elewise_add_act", "fused_feedforward", "fuse_bn_act", "fuse_relu_depthwise_conv")
     after = ("constants", "fused_batch_norm")
     rules = (
@@ -136,7 +136,7 @@ def _to_softmax(match: Match) -> Op | None:
 
 
 @register_pass("fuse_softmax")
-class FuseSoftmax(Fusion):
+class FuseSoftmax(KernelFusion):
     after = ("constants", "fused_attention")
     rules = ((op("softmax", "x"), _to_softmax),)
 
@@ -173,7 +173,7 @@ def _to_cross_entropy(match: Match) -> Op | None:
 
 
 @register_pass("fuse_cross_entropy")
-class FuseCrossEntropy(Fusion):
+class FuseCrossEntropy(KernelFusion):
     after = ("constants", "fused_head")
     rules = (
         (op("cross_entropy_with_softmax", "logits", "labels", soft_label=False, use_softmax=True), _to_cross_entropy),
@@ -186,7 +186,7 @@ def _dropout(op: Op, out: np.ndarray, x: np.ndarray, seed: np.ndarray) -> None:
 
 def _dropout_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:
     """The same seed gives the same mask, so none is stored."""
-    return [rewriter.emit(_DROPOUT, [grad, op.args[1]], [grad.like()], **op.attrs).result, None]
+    return [rewriter.emit(_DROPOUT, [grad, op.args[1]], [op.args[0].like()], **op.attrs).result, None]
 
 
 _DROPOUT = kernel("fused_dropout", _dropout, _dropout_gradient)
@@ -201,7 +201,7 @@ def _to_dropout(match: Match) -> Op | None:
 
 
 @register_pass("fuse_dropout")
-class FuseDropout(Fusion):
+class FuseDropout(KernelFusion):
     aliases = ("fused_dropout_add_pass",)
     after = ("constants", "fused_attention")
     rules = ((op("dropout", "x", "seed", number(), is_test=False), _to_dropout),)

@@ -72,7 +72,7 @@ def _by_head(layout: Layout, batch: int) -> Layout | None:
 def _readings(part: Oriented, found: Attention, rewriter: Rewriter) -> list[Operand]:
     ways = readings(rewriter.graph, found.root, *part) if is_dense(part.value) else []
     if not (ways := [Operand(base, own) for base, layout in ways if (own := _by_head(layout, found.shape[0]))]):
-        copy = rewriter.call(paddle.transpose, operands.as_type(rewriter, part.value, "float32"), list(part.order))
+        copy = rewriter.call(paddle.transpose, part.value, list(part.order))
         ways = [Operand(copy, _by_head(Layout.whole(copy.shape), found.shape[0]))]  # type: ignore[arg-type]
     return ways
 
@@ -133,7 +133,7 @@ def _result(found: Attention, facts: Facts) -> tuple[Op, Layout]:
 
 def _to_attention(found: Attention, rewriter: Rewriter, narrower: Narrower, facts: Facts) -> Op:
     if not found.steps or not is_dense(*found.root.inputs, *found.steps[0].inputs, *(op.result for op in found.steps)):
-        raise UnfusableError("it is not written out in float32")
+        raise UnfusableError("it is not written out in floats of known size")
     if found.dropout and found.seed is None:
         raise UnfusableError("its dropout has no seed yet")
     parts, scale = operands.sources(found, facts.graph)

@@ -8,27 +8,22 @@ from autostrategy.backend.lower import gpu_fusions
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch, requires_grad
-from autostrategy.graph.annotation import EXCLUDED, RECOMPUTE
 from autostrategy.graph.dtypes import LOW_PRECISION
 
-from .patterns import Found, matches
+from .kernel import Kernel
+from .patterns import Found, matches, region, unwidened
+
+_FLOATS = ("float32", *LOW_PRECISION)
 
 
 def is_dense(*args: Any) -> bool:
     """Whether these are tensors that the kernels take."""
-    return all(type(arg) is Value and arg.dtype == "float32" and arg.is_static and arg.numel for arg in args)
+    return all(type(arg) is Value and arg.dtype in _FLOATS and arg.is_static and arg.numel for arg in args)
 
 
 def is_gpu_dense(*args: Any) -> bool:
     """Whether these are tensors of one type that Paddle's fused GPU ops take."""
-    if not all(type(arg) is Value and arg.is_static and arg.numel for arg in args):
-        return False
-    return any(all(arg.dtype == dtype for arg in args) for dtype in ("float32", *LOW_PRECISION))
-
-
-def region(op: Op) -> tuple[Any, ...]:
-    """Ops are fused only with others of their stage, role and recomputed segment."""
-    return op.stage, op.role, op.marks.get(RECOMPUTE), op.marks.get(EXCLUDED)
+    return is_dense(*args) and len({arg.dtype for arg in args}) == 1
 
 
 class Facts:
@@ -77,6 +72,8 @@ class Match:
         """An op in the root's place, which by default defines the root's results."""
         outs = self.root.outs if outs is None else tuple(outs)
         origin = self.facts.context.running
+        if isinstance(primitive, Kernel):
+            args = [unwidened(arg, self.root, self.graph) for arg in args]
         return self.root.replace(
             kind=primitive.kind, impl=primitive, args=tuple(args), outs=outs, attrs=attrs, origin=origin
         )
@@ -119,12 +116,21 @@ class Fusion(Pass):
         return rewritten(graph, context, {"cpu": self.rules, "gpu": self.gpu_rules}.get(context.device, ()))
 
 
-def rewritten(graph: Graph, context: Context, rules: Sequence[Rule]) -> Graph:
+class KernelFusion(Fusion):
+    """On the CPU its ops are kernels, which read and write any precision, so its patterns look through casts."""
+
+    def rewrite(self, graph: Graph, context: Context) -> Graph:
+        return (
+            rewritten(graph, context, self.rules, True) if context.device == "cpu" else super().rewrite(graph, context)
+        )
+
+
+def rewritten(graph: Graph, context: Context, rules: Sequence[Rule], through_casts: bool = False) -> Graph:
     facts = Facts(graph, context)
     replaced: dict[Op, list[Op]] = {}
     taken: set[Op] = set()
     for root in reversed(graph.ops):  # from the end, a long pattern is met before its parts
-        if root not in taken and (hit := _first(rules, root, facts)):
+        if root not in taken and (hit := _first(rules, root, facts, through_casts)):
             match, ops = hit
             defined = {value for op in ops for value in op.results}
             inner = [op for op in match.ops[1:] if not defined.isdisjoint(op.results)]
@@ -135,9 +141,9 @@ def rewritten(graph: Graph, context: Context, rules: Sequence[Rule]) -> Graph:
     return graph.replace(ops=tuple(new for op in graph.ops for new in replaced.get(op, [op])))
 
 
-def _first(rules: Sequence[Rule], root: Op, facts: Facts) -> tuple[Match, list[Op]] | None:
+def _first(rules: Sequence[Rule], root: Op, facts: Facts, through_casts: bool) -> tuple[Match, list[Op]] | None:
     for pattern, replace in rules:
-        for found in matches(pattern, root, facts.graph):
+        for found in matches(pattern, root, facts.graph, through_casts):
             match = Match(found, facts)
             if match.is_closed() and (ops := replace(match)) is not None:
                 ops = ops if isinstance(ops, list) else [ops]

@@ -13,7 +13,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Op, Value
 
 from .activations import ACTIVATIONS, activation_of, described
-from .base import Fusion, Match, is_dense, rewritten
+from .base import KernelFusion, Match, is_dense, rewritten
 from .kernel import kernel
 from .patterns import either, named, op
 
@@ -59,7 +59,7 @@ def _apart(match: Match) -> list[Op] | None:
         return None
     ops = []
     if not frozen:
-        outs = [mean.like(), variance.like(), *running]
+        outs = [mean.like(dtype="float32"), variance.like(dtype="float32"), *running]
         ops.append(match.fused(_STATISTICS, [x, mean, variance], outs, momentum=attrs["momentum"]))
         mean, variance = outs[:2]
     # Paddle trains the scale and the bias together or not at all.
@@ -82,7 +82,7 @@ _ACTIVATED = op(ACTIVATIONS, either(_NORMALIZED, op("add", _NORMALIZED, "residua
 
 
 @register_pass("fuse_batch_norm")
-class FuseBatchNorm(Fusion):
+class FuseBatchNorm(KernelFusion):
     aliases = ("fuse_bn_act", "fuse_bn_add_act", "fuse_resunit")
     after = ("constants",)
     provides = ("fused_batch_norm",)
@@ -90,4 +90,4 @@ class FuseBatchNorm(Fusion):
 
     def rewrite(self, graph: Graph, context: Context) -> Graph:
         apart = super().rewrite(graph, context)
-        return graph if apart is graph else rewritten(apart, context, ((_ACTIVATED, _joined),))
+        return graph if apart is graph else rewritten(apart, context, ((_ACTIVATED, _joined),), through_casts=True)

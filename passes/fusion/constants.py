@@ -13,8 +13,8 @@ from autostrategy.graph.binding import bound, is_symbolic
 from autostrategy.graph.ir import DETACH, map_args
 from autostrategy.graph.symbols import Binding
 
-from .base import Facts, Fusion, region
-from .patterns import kind_of
+from .base import Facts, Fusion
+from .patterns import kind_of, region
 
 # Ops whose results follow from their operands. Any other might draw numbers, print or call Python.
 _PURE = frozenset(

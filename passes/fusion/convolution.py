@@ -9,7 +9,7 @@ from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 
-from .base import Fusion, Match, is_dense
+from .base import KernelFusion, Match, is_dense
 from .kernel import Kernel, kernel
 from .patterns import kind_of, op
 
@@ -78,7 +78,7 @@ _KINDS = "conv2d depthwise_conv2d conv2d_transpose depthwise_conv2d_transpose"
 
 
 @register_pass("fuse_convolution")
-class FuseConvolution(Fusion):
+class FuseConvolution(KernelFusion):
     aliases = ("fuse_resunit",)
     after = ("constants",)
     rules = ((op(_KINDS, "x", "w", data_format="NCHW"), _to_convolution),)

@@ -12,7 +12,7 @@ from autostrategy.graph import Op, Primitive
 from autostrategy.graph.primitives.buckets import ACCUMULATE
 from autostrategy.runtime.context import ExecutionContext
 
-from .base import Fusion, Match, is_dense, is_gpu_dense
+from .base import KernelFusion, Match, is_dense, is_gpu_dense
 from .kernel import Kernel, arrays, borrowed, kernel
 from .patterns import maybe_cast, named, op
 
@@ -37,8 +37,8 @@ _EMBEDDING_GRAD = kernel("embedding_rows_grad", _embedding_grad, adds=True)
 
 def _to_bucket(match: Match) -> Op | None:
     maker, name, graph = match.maker("grad"), match.root.attrs["into"], match.graph
-    if not is_dense(match["grad"]) or graph.variables[name].value.dtype != "float32":
-        return None  # a bucket in another type takes its gradients through a cast
+    if not is_dense(match["grad"], graph.variables[name].value):
+        return None
     if isinstance(maker.impl, Kernel) and maker.impl.adds:
         return match.fused(_into_bucket(maker.impl), maker.args, **maker.attrs, into=name)
     if maker.kind == "embedding_grad" and maker.args[0] in maker.inputs and is_dense(maker.args[2]):
@@ -73,7 +73,7 @@ def _to_gpu_bucket(match: Match) -> Op | None:
 
 
 @register_pass("fuse_accumulation")
-class FuseAccumulation(Fusion):
+class FuseAccumulation(KernelFusion):
     """Weight gradients are computed straight into their buckets."""
 
     phase = "fuse"
@@ -104,7 +104,7 @@ def _to_residual(match: Match) -> Op | None:
         return None
     # The kernel moves to the addition. That must not pass a reader of its results, nor hold its operands long.
     graph, positions = match.graph, match.facts.positions
-    readers = (user for value in maker.results for user in graph.users.get(value, ()))
+    readers = (user for value in maker.results for user in graph.users.get(value, ()) if user not in match.ops)
     if any(positions[reader] < positions[match.root] for reader in readers):
         return None
     if other in graph.producers and positions[graph.producers[other]] > positions[maker]:
@@ -115,7 +115,7 @@ def _to_residual(match: Match) -> Op | None:
 
 
 @register_pass("fuse_residual")
-class FuseResidual(Fusion):
+class FuseResidual(KernelFusion):
     """A residual, or another gradient of the same value, is added in the memory of a kernel's result."""
 
     phase = "fuse"

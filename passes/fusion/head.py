@@ -11,7 +11,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Value
 
 from .activations import has_one_label_each, is_last_axis
-from .base import Fusion, Match, is_dense
+from .base import KernelFusion, Match, is_dense
 from .kernel import kernel
 from .layouts import RESHAPES, VIEW
 from .linear import BIASED, PRODUCT, is_linear
@@ -33,8 +33,7 @@ def _weight_grads(op: Op, dw: Any, dbias: Any, *given: Any, beta: float = 0.0) -
 
 
 def _input_grad(op: Op, dx: np.ndarray, slopes: np.ndarray, grad: np.ndarray) -> None:
-    with np.errstate(all="ignore"):
-        np.multiply(slopes, grad.reshape(*slopes.shape[:-1], 1), out=dx)
+    kernels.gates.gate(*(each.reshape(grad.size, 1, -1) for each in (dx, slopes)), grad)
 
 
 def _head_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:
@@ -108,7 +107,11 @@ def _to_head_loss(match: Match) -> list[Op] | None:
     rewriter = match.facts.context.rewriter(match.graph)
     rewriter.at(root)
     rows = _selected(x, steps, rewriter)
-    outs = [loss, Value((2, loss.numel), "float32"), rows.like() if x in match.facts.requires_grad else None]
+    outs = [
+        loss,
+        Value((2, loss.numel), "float32"),
+        rows.like(dtype="float32") if x in match.facts.requires_grad else None,
+    ]
     transposed = (match.maker("product") if bias else layer).attrs["transpose_y"]
     rewriter.emit(
         _HEAD_LOSS, [rows, w, bias, labels], outs, transposed=transposed, ignore_index=root.attrs["ignore_index"]
@@ -117,7 +120,7 @@ def _to_head_loss(match: Match) -> list[Op] | None:
 
 
 @register_pass("fuse_head")
-class FuseHead(Fusion):
+class FuseHead(KernelFusion):
     after = ("constants",)
     provides = ("fused_head",)
     rules = (

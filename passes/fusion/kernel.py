@@ -12,10 +12,12 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Op, Primitive, Value
+from autostrategy.kernels.views import BFLOAT16
 from autostrategy.runtime.context import ExecutionContext
 
 _MEMORY: Any = ctypes.c_char * (1 << 46)
-_DTYPES = {tensors.DTYPES[name]: np.dtype(name) for name in ("float32", "int32", "int64")}
+_DTYPES = {tensors.DTYPES[name]: np.dtype(name) for name in ("float32", "float16", "int32", "int64")}
+_DTYPES[tensors.DTYPES["bfloat16"]] = BFLOAT16
 
 # gradient(rewriter, op, grad, wanted) emits the gradient from that of the first result. Lists follow `op.args`.
 Gradient = Callable[[Rewriter, Op, Value, list[bool]], Sequence[Value | None]]
@@ -36,7 +38,8 @@ def arrays(op: Op, args: Sequence[Any]) -> list[Any]:
 class Kernel(Primitive):
     """compute(op, *outs, *args) fills fresh arrays. Where `op` has None, so has the call.
 
-    One that `adds` takes `beta` too, and then leaves beta * out + its result in its only output.
+    Any operand, and the first result, may be in low precision. One that `adds` takes `beta` too, and then leaves
+    beta * out + its result in its only output.
     """
 
     compute: Any = None

@@ -14,9 +14,9 @@ from autostrategy.graph.binding import hinted
 from autostrategy.graph.symbols import Span
 from autostrategy.runtime.context import ExecutionContext
 
-from .base import Fusion, Match, region
+from .base import Fusion, Match
 from .kernel import as_vjp
-from .patterns import kind_of, number, op
+from .patterns import is_precision_cast, kind_of, number, op, region
 
 RESHAPES = "reshape flatten squeeze unsqueeze"
 
@@ -33,7 +33,14 @@ class Layout(NamedTuple):
         return cls(shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
 
     def of(self, array: np.ndarray) -> np.ndarray:
-        return np.ndarray(self.shape, np.float32, array, 4 * self.offset, [4 * stride for stride in self.strides])
+        size = array.itemsize
+        return np.ndarray(
+            self.shape,
+            array.dtype,
+            array.view(np.uint8),
+            size * self.offset,
+            [size * stride for stride in self.strides],
+        )
 
     @property
     def has_rows(self) -> bool:
@@ -73,6 +80,8 @@ def _after(layout: Layout, maker: Op, result: Value) -> Layout | None:
     kind, whole = kind_of(maker), maker.args[0]
     if kind in RESHAPES.split():
         return layout.reshaped(result.shape)
+    if is_precision_cast(maker) and result.dtype == "float32":
+        return layout
     if kind == "transpose":
         return layout.transposed(maker.attrs["perm"])
     if kind in ("unbind", "unstack"):

@@ -11,7 +11,8 @@ from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 
-from .base import Fusion, Match, is_dense
+from .base import KernelFusion, Match, is_dense
+from .casts import CAST
 from .kernel import kernel
 from .patterns import either, named, op
 
@@ -39,13 +40,13 @@ def _bias_grad(op: Op, out: np.ndarray, grad: np.ndarray, beta: float = 0.0) -> 
     if out.size > 1 and math.prod(shape[: max(axes, default=0)]) == 1:
         return kernels.linear.column_sum(out, grad.reshape(-1, out.size), beta)
     with np.errstate(all="ignore"):
-        total = grad.sum(axes).reshape(out.shape)
+        total = kernels.casts.as_type(grad).sum(axes).reshape(out.shape)
         out[...] = out + total if beta else total
 
 
 def _bias_add(op: Op, out: np.ndarray, x: np.ndarray, bias: np.ndarray) -> None:
-    with np.errstate(all="ignore"):
-        np.add(x, bias, out=out)
+    with np.errstate(all="ignore"), kernels.casts.summing(out) as sums:
+        np.add(kernels.casts.as_type(x), kernels.casts.as_type(bias), out=sums)
 
 
 def _linear_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:
@@ -60,7 +61,9 @@ def _linear_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]
 
 def _bias_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:
     def reduced(arg: Value) -> Value:
-        return grad if arg.shape == grad.shape else rewriter.emit(BIAS_GRAD, [grad], [arg.like()]).result
+        if (arg.shape, arg.dtype) == (grad.shape, grad.dtype):
+            return grad
+        return rewriter.emit(CAST if arg.shape == grad.shape else BIAS_GRAD, [grad], [arg.like()]).result
 
     return [reduced(arg) if want else None for arg, want in zip(op.args, wanted)]
 
@@ -85,7 +88,7 @@ def is_linear(match: Match) -> bool:
     x, w, bias = match["x"], match["w"], match["bias"]
     if not all(type(arg) is Value for arg in (x, w, bias or x)) or len(w.shape) != 2:
         return False
-    return bias is None or (bias.shape == match["product"].shape[-1:] and bias.dtype == x.dtype)
+    return bias is None or bias.shape == match["product"].shape[-1:]
 
 
 def _to_linear(match: Match) -> Op | None:
@@ -100,6 +103,8 @@ def _to_gemm_epilogue(match: Match) -> list[Op] | None:
     # Its gradient is one op, which a schedule that defers weight gradients could not take apart.
     if not is_linear(match) or match.graph.schedule.splits or len(match["x"].shape) < 2:
         return None
+    if match["bias"].dtype != match["x"].dtype:
+        return None
     if not match["x"].is_static:  # a selection may be empty, which cuBLASLt does not take
         return None
     turned = match.maker("product").attrs["transpose_y"]
@@ -112,7 +117,7 @@ def _to_bias_add(match: Match) -> Op | None:
 
 
 @register_pass("fuse_linear")
-class FuseLinear(Fusion):
+class FuseLinear(KernelFusion):
     aliases = (
         "fuse_gemm_epilogue",
         "fused_gemm_epilogue_pass",
@@ -126,7 +131,7 @@ class FuseLinear(Fusion):
 
 
 @register_pass("fuse_bias")
-class FuseBias(Fusion):
+class FuseBias(KernelFusion):
     """Any other addition that broadcasts, such as a convolution's bias or one that follows a collective."""
 
     aliases = ("fuse_elewise_add_act",)

@@ -68,7 +68,7 @@ def _write_out(op: Op, rewriter: Rewriter) -> None:
             given = rewriter.call(_input_gates, x, matrices[2 * index], *biases[2 * index : 2 * index + 2])
             hidden, cell = (rewriter.call(_row, state, index) for state in states)
             y = Value((*x.shape[:2], hidden.shape[1]), x.dtype)
-            outs = [y, cell.like(), y.like(), given.like()]
+            outs = [y, cell.like(), y.like(dtype="float32"), given.like(dtype="float32")]
             rewriter.emit(_LSTM, [given, hidden, cell, matrices[2 * index + 1]], outs, reverse=reverse)
             results.append(y)
             last.append((rewriter.call(_row, y, 0 if reverse else -1), outs[1]))

@@ -12,7 +12,7 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Value
 
 from .activations import is_last_axis
-from .base import Fusion, Match, is_dense
+from .base import KernelFusion, Match, is_dense
 from .kernel import kernel
 from .patterns import either, kind_of, named, number, op
 
@@ -50,6 +50,8 @@ _RMS_NORM_GRAD = kernel("fused_rms_norm_grad", lambda op, *given: kernels.norms.
 def _from_op(match: Match) -> Op | None:
     root = match.root
     if not is_dense(*filter(None, root.args), *root.outs) or not match.facts.requires_grad.isdisjoint(root.outs[1:]):
+        return None
+    if any(statistic.dtype != "float32" for statistic in root.outs[1:]):
         return None
     return match.fused(_LAYER_NORM, root.args, epsilon=root.attrs["epsilon"])
 
@@ -90,7 +92,7 @@ def _written_out(match: Match) -> tuple[list[Any], Value, float] | None:
         return None
     if match["n"] is not None and _count(match) != x.shape[-1]:
         return None
-    return [x, *weights], Value(x.shape[:-1], x.dtype), match.maker("shifted").attrs["bias"]
+    return [x, *weights], Value(x.shape[:-1], "float32"), match.maker("shifted").attrs["bias"]
 
 
 def _to_layer_norm(match: Match) -> Op | None:
@@ -107,18 +109,22 @@ def _to_rms_norm(match: Match) -> Op | None:
     return match.fused(_RMS_NORM, args[:2], [match.root.result, statistic], eps=epsilon)
 
 
+def _is_wide(match: Match) -> bool:
+    return all(value.dtype == "float32" for item in match.ops for value in item.inputs)
+
+
 def _to_gpu_layer_norm(match: Match) -> list[Op] | None:
-    found = _written_out(match)
+    found = _written_out(match) if _is_wide(match) else None
     return found and match.called(gpu_fusions.layer_norm, *found[0], found[2])
 
 
 def _to_gpu_rms_norm(match: Match) -> list[Op] | None:
-    found = _written_out(match) if match["scale"] else None
+    found = _written_out(match) if match["scale"] and _is_wide(match) else None
     return found and match.called(gpu_fusions.rms_norm, *found[0][:2], found[2])
 
 
 @register_pass("fuse_norm")
-class FuseNorm(Fusion):
+class FuseNorm(KernelFusion):
     after = ("constants",)
     provides = ("fused_norms",)
     rules = (

@@ -9,8 +9,9 @@ from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.graph import Op
+from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS, LAMB_TRUST, UPDATE
-from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, clipped, wide
+from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, clipped
 from autostrategy.runtime.primitives.optimizer import with_arithmetic
 
 from .base import Fusion, Match
@@ -18,11 +19,12 @@ from .kernel import borrowed
 from .patterns import op
 
 _FLOAT32 = tensors.DTYPES["float32"]
+_FLOATS = {_FLOAT32, *(tensors.DTYPES[name] for name in LOW_PRECISION)}
 
 
 class FusedArithmetic(Arithmetic):
     def sums_of_squares(self, parts: list[Tensor]) -> list[float]:
-        if any(part.dtype != _FLOAT32 for part in parts):
+        if any(part.dtype not in _FLOATS for part in parts):
             return super().sums_of_squares(parts)
         return [kernels.update.sum_of_squares(borrowed(part)) for part in parts]
 
@@ -40,7 +42,6 @@ class FusedArithmetic(Arithmetic):
             return super().update(hyper, param, grad, moments, scale, rate, powers)
         if hyper.clip and hyper.clip.kind == "value":
             grad, scale = clipped(hyper, grad, scale), 1.0
-        grad = wide(grad)
         given = [borrowed(tensor) for tensor in (param, grad, *(moments[name] for name in hyper.moments))]
         step: tuple[Any, ...] = (*given, scale * hyper.rescale, rate)
         update: Any = kernels.update

@@ -7,7 +7,7 @@ from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Const, Op, Value
 
-from .base import Fusion, Match, is_dense
+from .base import KernelFusion, Match, is_dense
 from .convolution import padding_before, window_of
 from .flash.narrowing import aligned
 from .kernel import Kernel, kernel
@@ -59,7 +59,7 @@ def _to_plane_mean(match: Match) -> Op | None:
 
 
 @register_pass("fuse_pooling")
-class FusePooling(Fusion):
+class FusePooling(KernelFusion):
     after = ("constants",)
     rules = ((op("pool2d", "x", "taps", data_format="NCHW"), _to_pool), (op("mean", "x", "axes"), _to_plane_mean))
 
@@ -85,6 +85,6 @@ def _to_gate(match: Match) -> Op | None:
 
 
 @register_pass("fuse_gate")
-class FuseGate(Fusion):
+class FuseGate(KernelFusion):
     after = ("constants", "fused_attention", "fused_rotary", "fused_norms")
     rules = ((op("multiply", "x", "factors"), _to_gate),)

@@ -10,10 +10,10 @@ from autostrategy.compiler.pass_manager import register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Op, Value
 
-from .base import Fusion, Match, is_dense, is_gpu_dense, region
+from .base import KernelFusion, Match, is_dense, is_gpu_dense
 from .kernel import kernel
 from .layouts import Operand, fills, readings
-from .patterns import either, number, op
+from .patterns import either, number, op, region
 
 
 def _halves(op: Op, table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +92,7 @@ def _to_gpu_rotary(match: Match) -> list[Op] | None:
 
 
 @register_pass("fuse_rotary")
-class FuseRotary(Fusion):
+class FuseRotary(KernelFusion):
     after = ("constants",)
     provides = ("fused_rotary",)
     rules = ((either(_BY_HALVES, _BY_SWAPPING), _to_rotary),)

@@ -10,13 +10,20 @@ Function = Callable[..., Any]
 
 
 class Array(NamedTuple):
-    dtype: np.dtype
     ndim: int
     written: bool = False
+    dtype: np.dtype | None = None  # by default any type of storage for floats, which each call chooses
 
 
-# An array, the length of a tuple of integers, or the dtype of a number.
-Parameter: TypeAlias = Array | int | str
+class Strided(NamedTuple):
+    """A pointer and a stride for each axis."""
+
+    ndim: int
+    dtype: np.dtype | None = None
+
+
+# An array of either kind, the length of a tuple of integers, or the dtype of a number.
+Parameter: TypeAlias = Array | Strided | int | str
 
 
 @dataclass(frozen=True)
@@ -31,8 +38,8 @@ class Helper:
 class Instruction:
     """A function that emits LLVM code where a kernel calls it, without its first argument, the builder.
 
-    Each letter of `roles` says what an argument arrives as, and `result` what is returned: a vector, a pointer, an
-    index, a float or nothing.
+    Each letter of `roles` says what an argument arrives as, and `result` what is returned: a vector, a pointer (as a
+    result, like the first argument), one to wide floats, an index, a float, a boolean or nothing.
     """
 
     emit: Function

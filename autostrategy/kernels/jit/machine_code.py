@@ -21,24 +21,25 @@ ENTRY = "kernel"
 
 # The modules whose code is compiled into other modules' kernels.
 _SHARED = (
-    "declare definitions numba_compiler machine_code vector dropout elementary nonlinearities row_steps tiles windows"
+    "declare definitions formats numba_compiler machine_code vector "
+    "dropout elementary nonlinearities row_steps tiles windows"
 ).split()
 _HERE = Path(__file__).parents[1]
 _LONGEST_COMPILE_SECONDS = 60
 
 _linking = threading.Lock()
-_engines: dict[Callable[..., Any], Any] = {}  # each owns its kernel's code
+_engines: dict[tuple[Callable[..., Any], str], Any] = {}  # each owns its kernel's code
 
 
-def address(function: Callable[..., Any], build: Callable[[], bytes]) -> int:
-    """Where the function's code starts. `build` makes its object file, unless a sound one is on disk."""
+def address(function: Callable[..., Any], variant: str, build: Callable[[], bytes]) -> int:
+    """Where the code of this `variant` starts. `build` makes its object file, unless a sound one is on disk."""
     with _linking:
-        if function not in _engines:
+        if (function, variant) not in _engines:
             engine = binding.create_mcjit_compiler(binding.parse_assembly(""), target_machine())
-            engine.add_object_file(binding.ObjectFileRef.from_data(_cached(function, build)))
+            engine.add_object_file(binding.ObjectFileRef.from_data(_cached(function, variant, build)))
             engine.finalize_object()
-            _engines[function] = engine
-        return _engines[function].get_function_address(ENTRY)
+            _engines[function, variant] = engine
+        return _engines[function, variant].get_function_address(ENTRY)
 
 
 def target_machine() -> Any:
@@ -60,11 +61,11 @@ def _processor() -> tuple[str, str, str]:
     return binding.get_process_triple(), binding.get_host_cpu_name(), features
 
 
-def _cached(function: Callable[..., Any], build: Callable[[], bytes]) -> bytes:
+def _cached(function: Callable[..., Any], variant: str, build: Callable[[], bytes]) -> bytes:
     module = function.__module__.rpartition(".")[2]
     # Hosts that share a folder may differ in their processors.
-    host = hashlib.sha256(repr((_processor(), llvmlite.__version__)).encode()).hexdigest()[:12]
-    paths = [folder / f"{module}.{function.__name__}.{host}.kernel" for folder in _folders()]
+    target = hashlib.sha256(repr((variant, _processor(), llvmlite.__version__)).encode()).hexdigest()[:12]
+    paths = [folder / f"{module}.{function.__name__}.{target}.kernel" for folder in _folders()]
 
     def seal(code: bytes) -> bytes:
         """Fits neither damaged code nor that of other sources."""

@@ -13,10 +13,12 @@ import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.core.typeconv import Conversion
+from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 
 from autostrategy.kernels.jit import machine_code
-from autostrategy.kernels.jit.definitions import Array, Function, Helper, Instruction, Parameter
+from autostrategy.kernels.jit.definitions import Array, Function, Helper, Instruction, Parameter, Strided
+from autostrategy.kernels.jit.formats import ELEMENTS, rounded
 from autostrategy.kernels.jit.vector import FLOATS, LANES, repeat
 
 # Kernels allocate nothing, so they do without numba's runtime.
@@ -57,8 +59,14 @@ def _entry(compiled: Any) -> Any:
 
 def _type_of(parameter: Parameter) -> Any:
     if isinstance(parameter, Array):
-        return types.Array(numba.from_dtype(parameter.dtype), parameter.ndim, "C", readonly=not parameter.written)
+        return types.Array(_element(parameter.dtype), parameter.ndim, "C", readonly=not parameter.written)
+    if isinstance(parameter, Strided):
+        return types.Tuple([types.CPointer(_element(parameter.dtype)), *[types.int64] * parameter.ndim])
     return types.UniTuple(types.int64, parameter) if isinstance(parameter, int) else getattr(types, parameter)
+
+
+def _element(dtype: Any) -> Any:
+    return NarrowType(dtype.name) if dtype.itemsize == 2 else numba.from_dtype(dtype)
 
 
 def _linked(function: Any) -> Function:
@@ -72,9 +80,10 @@ def _linked(function: Any) -> Function:
 def _for_numba(callee: Helper | Instruction) -> Any:
     if isinstance(callee, Helper):
         return _njit(forceinline=callee.inlined)(_linked(callee.function))
-    result = _RESULTS[callee.result]
 
     def typer(_: Any, *args: Any) -> Any:
+        result = types.CPointer(args[0].dtype) if callee.result == "p" else _RESULTS[callee.result]
+
         def lower(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
             values = cgutils.unpack_tuple(builder, packed[0])
             return _lowering(callee.roles, callee.emit)(context, builder, result(*args), values)
@@ -96,8 +105,26 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, kind, FLOATS)
 
 
+class NarrowType(types.Type):
+    """float16 or bfloat16. A number can be stored as one, but it has no arithmetic, so none is done on its bits."""
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        return Conversion.unsafe if isinstance(other, types.Number) else None
+
+
+@register_model(NarrowType)
+class _NarrowModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, kind: NarrowType) -> None:
+        super().__init__(manager, kind, ELEMENTS[kind.name])
+
+
+@lower_cast(types.Number, NarrowType)
+def _round(context: Any, builder: Any, kind: Any, narrow: NarrowType, value: Any) -> Any:
+    return rounded(builder, context.cast(builder, value, kind, types.float32), ELEMENTS[narrow.name])
+
+
 _VECTOR = VectorType()
-_RESULTS = {"v": _VECTOR, "p": types.CPointer(types.float32), "f": types.float32, "": types.none}
+_RESULTS = {"v": _VECTOR, "w": types.CPointer(types.float32), "f": types.float32, "b": types.boolean, "": types.none}
 
 
 def _lowering(roles: str, emit: Callable[..., Any]) -> Callable[..., Any]:

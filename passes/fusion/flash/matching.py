@@ -10,8 +10,8 @@ from autostrategy.graph.ir import flatten
 from autostrategy.graph.seeds import is_random
 
 from ..activations import is_last_axis
-from ..base import Facts, region
-from ..patterns import kind_of
+from ..base import Facts
+from ..patterns import kind_of, region
 from .narrowing import number_in
 
 _PRODUCTS = ("matmul", "bmm", "einsum")

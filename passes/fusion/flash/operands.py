@@ -9,8 +9,8 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.dtypes import LOW_PRECISION
 
-from ..base import Facts, region
-from ..patterns import either, kind_of, matches, number, op
+from ..base import Facts
+from ..patterns import either, kind_of, matches, number, op, region
 from .matching import Attention, Oriented, UnfusableError
 
 REPEATED = either(op("repeat_interleave", "x"), op("reshape", op("expand tile", op("unsqueeze reshape", "x"))))

@@ -1,12 +1,14 @@
 """The kernels for images, against Paddle's ops, on windows and sizes that are drawn at random."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 from kernel_checks import close, eager, garbage, random
 
-from autostrategy.kernels import batch_norm, convolution, depthwise, nonlinearities, pooling
+from autostrategy.kernels import batch_norm, convolution, depthwise, nonlinearities, pooling, winograd
 from autostrategy.kernels.nonlinearities import Activation
 from autostrategy.kernels.windows import Window
 
@@ -139,3 +141,30 @@ def test_batch_norm(plane, frozen):
         exact = eager(reference, [each.astype(float) for each in (x, scale, bias, residual)], dy.astype(float))
         for pair in zip(found, exact):
             close(*pair, 2e-4)
+
+
+@pytest.mark.parametrize("sizes", [(3, 16, 16, 9, 8), (2, 53, 70, 7, 13), (40, 17, 100, 2, 3), (1, 24, 19, 37, 131)])
+def test_winograd(sizes):
+    samples, channels, filters, *image = sizes
+    for padding in [1, 1, 1, 1], [2, 0, 0, 3], [3, 3, 4, 2]:
+        x, w, window = random(samples, channels, *image), random(filters, channels, 3, 3), Window((1, 1), padding[::2])
+        dy = random(samples, filters, image[0] + sum(padding[:2]) - 2, image[1] + sum(padding[2:]) - 2, seed=1)
+        assert winograd.suits(x, w, dy, window)
+        (y, after_y), (dx, after_dx), (dw, after_dw) = guarded(*dy.shape), guarded(*x.shape), guarded(*w.shape)
+        convolution.convolution(y, x, w, window)
+        convolution.convolution_input_grad(dx, dy, w, window)
+        convolution.convolution_weight_grad(dw, x, dy, window)
+        convolution.convolution_weight_grad(dw, x, dy, window, beta=1.0)
+        expected = eager(partial(F.conv2d, padding=padding), [x, w], dy)
+        for found, exact in zip((y, dx, dw / 2), expected):
+            close(found, exact, 2e-6 * np.abs(exact).max())
+        assert np.isnan([after_y, after_dx, after_dw]).all()
+
+
+def test_winograd_keeps_a_value_within_its_windows():
+    x, w, y = np.zeros((1, 16, 12, 12), "f"), random(16, 16, 3, 3), garbage(1, 16, 12, 12)
+    x[0, 3, 2, 2], x[0, 5, 7, 8] = 1e30, np.nan
+    winograd.convolution(y, x, w, Window((1, 1), (1, 1)))
+    assert np.isnan(y[..., 6:9, 7:10]).all()
+    y[..., 1:4, 1:4] = y[..., 6:9, 7:10] = 0
+    assert not y.any()
