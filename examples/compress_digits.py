@@ -64,7 +64,7 @@ for name, strategy in STRATEGIES.items():
     with tempfile.TemporaryDirectory() as folder:
         engine.save(f"{folder}/model", training=False)
         scores = paddle.jit.load(f"{folder}/model")(paddle.to_tensor(test_x)).numpy()
-        size = sum(path.stat().st_size for path in Path(folder).iterdir())
+        size = sum(Path(folder, name).stat().st_size for name in ("model.json", "model.pdiparams"))
     results[name] = 100 * (scores.argmax(1) == test_y).mean(), size
 
 print(f"\n{'model':<8}{'accuracy':>10}{'bytes':>10}{'of dense':>10}")

@@ -71,6 +71,7 @@ def save(graph: Graph, names: Sequence[str], weights: Mapping[str, Tensor], pref
 
 def _save(graph: Graph, forward: Forward, weights: Mapping[str, Tensor], scope: Any, prefix: Path) -> None:
     forward.program.set_is_test_attr()
+    _round_in_float64(forward)
     _copy_for_overwriters(forward.program)
     for name in variables_read(graph):
         with modes.eager():  # an RNN's dropout state has no value until it is used
@@ -85,6 +86,26 @@ def _save(graph: Graph, forward: Forward, weights: Mapping[str, Tensor], scope: 
             paddle.static.save_inference_model(f"{folder}/model", feeds, outputs, executor, program=forward.program)
         for path in sorted(Path(folder).iterdir(), reverse=True):
             os.replace(path, f"{prefix}{path.suffix}")
+
+
+def save_program(program: bytes, path: Path) -> None:
+    """Write a further program beside an inference model, whole or not at all."""
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        (draft := Path(folder, "program")).write_bytes(program)
+        os.replace(draft, path)
+
+
+def _round_in_float64(forward: Forward) -> None:
+    """Paddle Inference gives a float32 `round` to oneDNN, which takes 170 ns an element. The results are the same."""
+    with modes.building(forward.program):
+        for op in list(forward.program.global_block().ops):
+            if op.name() == "pd_op.round" and op.result(0).dtype == paddle.float32 and not op.attrs()["decimals"]:
+                paddle.pir.set_insertion_point(op)
+                rounded = paddle.round(op.operand_source(0).cast("float64")).cast("float32")
+                op.result(0).replace_all_uses_with(rounded)
+                forward.outputs.update({n: rounded for n, v in forward.outputs.items() if v.is_same(op.result(0))})
+                op.erase()
+        paddle.pir.reset_insertion_point_to_end()
 
 
 def _copy_for_overwriters(program: Any) -> None:

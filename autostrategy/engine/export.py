@@ -10,9 +10,11 @@ import numpy as np
 from autostrategy.backend import inference, modes, tensors
 from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.specs import Kind, Spec, feed_order
+from autostrategy.backend.legacy.program import UnsupportedError
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.collective_io import on_first
-from autostrategy.compression.export import shrink, table
+from autostrategy.compression.export import Shrunk, shrink, table
+from autostrategy.compression.int8 import Patterns, onednn_program, qdq_program
 from autostrategy.compression.transforms import absmax, activations
 from autostrategy.compression.transforms.records import KEY as COMPRESSION
 from autostrategy.compression.transforms.weights import effective
@@ -21,6 +23,8 @@ from autostrategy.engine.signature import Signature
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.primitives.python import regions_of
+
+_INT8_PROGRAMS = {".onednn.pdmodel": onednn_program, ".qdq.pdmodel": qdq_program}
 
 
 def export(session: Session, prefix: Path, signature: Signature) -> None:
@@ -42,15 +46,30 @@ def export(session: Session, prefix: Path, signature: Signature) -> None:
                     grids.update({name: grid} if grid else {})
 
     def write() -> None:
+        for suffix in _INT8_PROGRAMS:  # those of an earlier export would misread the new weights
+            Path(f"{prefix}{suffix}").unlink(missing_ok=True)
         if not records:
             inference.save(graph, names, _tensors(graph, arrays), prefix)
             return
         small = shrink(graph, arrays, grids)
+        programs = _int8_programs(session, small, names)
         inference.save(small.graph, names, _tensors(small.graph, small.arrays), prefix)
+        for suffix, program in programs.items():
+            inference.save_program(program, Path(f"{prefix}{suffix}"))
         stored = sum(small.graph.variables[name].value.nbytes for name in inference.variables_read(small.graph))
         print(table(small.entries, sum(entry.dense_bytes for entry in small.entries), stored), flush=True)
 
     on_first(group, f"saving {prefix}", write)
+
+
+def _int8_programs(session: Session, small: Shrunk, names: Sequence[str]) -> dict[str, bytes]:
+    """By the suffixes of their files. There are none unless a layer's weight and input both fit int8."""
+    found = Patterns(inference.with_outputs(small.graph, list(small.graph.outputs)), small.arrays)
+    try:
+        return {suffix: write(found, names) for suffix, write in _INT8_PROGRAMS.items() if found.layers}
+    except UnsupportedError as error:
+        session.note(f"the int8 programs cannot hold {error}, so the export has only the one that computes in float32")
+        return {}
 
 
 def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[str]]:

@@ -32,7 +32,7 @@ class Store:
     def quantized(self, name: str, weight: np.ndarray, steps: np.ndarray) -> Value:
         """A weight whose elements are multiples of their `steps`, stored in the fewest bits.
 
-        Paddle's dequantize_linear gives wrong values in a PIR program, so this casts and multiplies.
+        Paddle Inference deletes a PIR program's dequantize_linear without applying its scale, so this multiplies.
         """
         call, starts = self._rewriter.call, _block_starts(steps)
         levels = np.rint(weight / np.where(steps == 0, 1, steps)).astype("int64")
