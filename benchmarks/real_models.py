@@ -1,7 +1,7 @@
 """Seconds per update of other people's models at realistic sizes: eager Paddle, no strategy, and `fused_passes`.
 
 Run it alone, with the Python of the environment that `make libraries-setup` builds. Eager Paddle runs with one BLAS
-thread and with all, and the better time counts.
+thread and with all, and the better time counts. The run with no strategy has the same setting as that one.
 """
 
 import argparse
@@ -11,7 +11,9 @@ import sys
 import time
 import timeit
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
@@ -23,6 +25,7 @@ from autostrategy import auto
 from autostrategy.runtime import routines
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "libraries"))
+from census.case import eager_loss
 from census.models import classification, formers, nlp
 
 CLASSES = classification.CLASSES
@@ -109,101 +112,125 @@ WORKLOADS = {
 }
 
 
-def trainers(make, compute_loss):
-    """For each row, a function that makes an update and returns its loss."""
+class Workload(NamedTuple):
+    build: Callable  # () -> a model, its optimizer, and its compute_loss or None
+    batch: Callable  # (NumPy generator) -> a nest of arrays
 
-    def built():
+
+def adamw(model):
+    return paddle.optimizer.AdamW(1e-4, parameters=[param for param in model.parameters() if not param.stop_gradient])
+
+
+def workload(name):
+    make, batch, compute_loss = WORKLOADS[name]
+
+    def build():
         with paddle.utils.unique_name.guard():
             paddle.seed(0)
             model = make()
-        return model, paddle.optimizer.AdamW(1e-4, parameters=model.parameters())
+        return model, adamw(model), compute_loss
 
-    def eager(threads):
-        def step(batch):
-            paddle.base.core.set_num_threads(threads)
-            loss = compute_loss(model, paddle.utils.map_structure(paddle.to_tensor, batch))
-            loss.backward()
-            optimizer.step()
-            optimizer.clear_grad(set_to_zero=False)
-            paddle.base.core.set_num_threads(1)
-            return loss.item()
+    return Workload(build, batch)
 
-        return step
 
-    def engine(strategy):
-        model, optimizer = built()
-        return auto.Engine(model, optimizer=optimizer, compute_loss=compute_loss, strategy=strategy).step
+def eager_step(build):
+    model, optimizer, compute_loss = build()
 
-    model, optimizer = built()
-    fused = {"fused_passes": {"enable": True}}
-    return {
-        "eager": eager(1),
-        "threads": eager(len(os.sched_getaffinity(0))),
-        "plain": engine({}),
-        "fused": engine(fused),
+    def step(batch):
+        loss = eager_loss(model, compute_loss, batch)
+        loss.backward()
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+        return loss.item()
+
+    return step
+
+
+def engine_step(build, strategy):
+    model, optimizer, compute_loss = build()
+    options = {"compute_loss": compute_loss} if compute_loss else {}
+    return auto.Engine(model, optimizer=optimizer, strategy=strategy, **options).step
+
+
+def timed(step, batch, threads=1):
+    paddle.base.core.set_num_threads(threads)
+    start = time.perf_counter()
+    assert np.isfinite(step(batch))
+    seconds = time.perf_counter() - start
+    paddle.base.core.set_num_threads(1)
+    time.sleep(0.2 * (threads > 1))  # OpenMP's threads spin for that long before they sleep
+    return seconds
+
+
+def measure(name, chosen, options):
+    """The rows take turns on one batch, and the median turn counts. Returns our speed-ups."""
+    eager, batch = eager_step(chosen.build), chosen.batch(np.random.default_rng(0))
+    timed(eager, batch)
+    threads = min((1, len(os.sched_getaffinity(0))), key=lambda count: timed(eager, batch, count))
+    ours = {
+        row: (engine_step(chosen.build, STRATEGIES[row]), 1 if STRATEGIES[row] else threads) for row in options.rows
     }
+    for step, count in [*ours.values()] * WARM_UP:
+        timed(step, batch, count)
+    rows = [(eager, threads), *ours.values()]
+    turns = [[timed(step, batch, count) for step, count in rows] for _ in range(options.rounds)]
+    theirs, *seconds = map(statistics.median, zip(*turns))
+    print(f"| {name} | {theirs:.2f} | {' | '.join(f'{theirs / own:.2f}' for own in seconds)} |", flush=True)
+    return {row: theirs / own for row, own in zip(ours, seconds)}
 
 
-def measured(name, rounds):
-    """The rows take turns, and the median turn counts."""
-    make, batch, compute_loss = WORKLOADS[name]
-    rows, rng = trainers(make, compute_loss), np.random.default_rng(0)
-    seconds = {row: [] for row in rows}
-    for _ in range(WARM_UP + rounds):
-        given = batch(rng)
-        for row, step in rows.items():
-            start = time.perf_counter()
-            assert np.isfinite(step(given))
-            seconds[row].append(time.perf_counter() - start)
-    return {row: statistics.median(times[WARM_UP:]) for row, times in seconds.items()}
-
-
-def profile(name, rounds):
-    """Where the fused update's time goes. A program of Paddle's ops is named by those."""
+def profile(name, chosen, options):
+    """Where the last row's time goes. A program of Paddle's ops is named by those."""
     spent, lower = Counter(), routines._lower
 
     def lower_timed(step, is_symbolic):
         call, kinds = lower(step, is_symbolic), " ".join(dict.fromkeys(op.kind for op in step.ops))
 
-        def timed(frame):
+        def timed_call(frame):
             start = time.perf_counter()
             results = call(frame)
             spent[kinds] += time.perf_counter() - start
             return results
 
-        return timed
+        return timed_call
 
-    make, batch, compute_loss = WORKLOADS[name]
-    step, given = trainers(make, compute_loss)["fused"], batch(np.random.default_rng(0))
+    step, batch = engine_step(chosen.build, STRATEGIES[options.rows[-1]]), chosen.batch(np.random.default_rng(0))
     with mock.patch.object(routines, "_lower", lower_timed):
         for _ in range(WARM_UP):
-            step(given)
+            step(batch)
     spent.clear()
-    total = timeit.timeit(lambda: step(given), number=rounds)
+    total = timeit.timeit(lambda: step(batch), number=options.rounds)
     spent["the optimizer, and between ops"] = total - spent.total()
-    print(f"{name}: {total / rounds:.3f} s")
+    print(f"{name}: {total / options.rounds:.3f} s")
     for kinds, seconds in spent.most_common(14):
-        print(f"  {seconds / total:4.0%}  {kinds[:150]}")
+        print(f"  {seconds / total:4.0%}  {kinds[:150]}", flush=True)
+
+
+_FUSED = {"fused_passes": {"enable": True}}
+STRATEGIES = {"plain": {}, "fused": _FUSED}
+STRATEGIES |= {level: _FUSED | {"amp": {"enable": True, "dtype": "bfloat16", "level": level}} for level in ("o1", "o2")}
+OPTIONS = argparse.ArgumentParser(add_help=False)
+OPTIONS.add_argument("--rounds", type=int, default=3)
+OPTIONS.add_argument("--rows", nargs="+", choices=STRATEGIES, default=["plain", "fused"], help="o1 and o2 are bfloat16")
+OPTIONS.add_argument("--profile", action="store_true", help="show the shares of the last row's update instead")
+
+
+def task_for(options):
+    if options.profile:
+        return profile
+    print(
+        f"| model | eager Paddle, s | {' | '.join(options.rows)} |\n|{' --- |' * (2 + len(options.rows))}", flush=True
+    )
+    return measure
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, parents=[OPTIONS])
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--profile", action="store_true", help="show the shares of a fused update instead")
     options = parser.parse_args()
-    if options.profile:
-        for name in options.workloads:
-            profile(name, options.rounds)
-        return
-    print("| model | eager Paddle | no strategy | fused | speed-up |\n| --- | --- | --- | --- | --- |")
+    task = task_for(options)
     for name in options.workloads:
-        found = measured(name, options.rounds)
-        eager = min(found["eager"], found["threads"])
-        print(
-            f"| {name} | {eager:.2f} | {found['plain']:.2f} | {found['fused']:.2f} | {eager / found['fused']:.1f} |",
-            flush=True,
-        )
+        task(name, workload(name), options)
 
 
 if __name__ == "__main__":

@@ -22,11 +22,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from speed_rows import HEATS, MICRO_BATCHES, PEAK_SHARE, ROWS, TARGETS
+from speed_rows import HEATS, MICRO_BATCHES, PEAK_SHARES, ROWS, TARGETS
+from speed_workloads import workload as recipe
 
 from autostrategy import kernels
 from autostrategy.launch.local import launcher_command, launcher_environment
-from autostrategy.models import recipe
 from autostrategy.utils import blas
 
 HERE = Path(__file__).resolve().parent
@@ -34,6 +34,7 @@ PEERS = HERE.parent / ".peers"
 PEER_PYTHON = PEERS / "venv/bin/python"
 WARM_UP = 2  # updates that are not timed
 COMPARED = 3  # updates whose losses must agree; after more, Adam has magnified the rounding
+BFLOAT16_STEP = 2.0**-8
 PATIENCE = 1200  # seconds; DeepSpeed and torch.compile build their kernels on first use
 
 
@@ -50,21 +51,24 @@ def set_up_peers():
     (PEERS / "installed").touch()
 
 
-def write_workload(name, folder):
+def write_workload(name, rows, folder):
     import paddle
 
     from autostrategy import auto
 
     paddle.seed(0)
     chosen, batches = recipe(name), 8
-    (folder / "recipe.json").write_text(json.dumps({**dataclasses.asdict(chosen), "micro_batches": MICRO_BATCHES}))
+    settings = dataclasses.asdict(chosen) | {"workload": name, "micro_batches": MICRO_BATCHES}
+    (folder / "recipe.json").write_text(json.dumps(settings))
     np.savez(folder / "weights.npz", **{key: value.numpy() for key, value in chosen.build().state_dict().items()})
     dataset = chosen.dataset(batches * chosen.batch_size)
     x, y = (np.stack(np.split(np.stack(part), batches)) for part in zip(*(dataset[i] for i in range(len(dataset)))))
     np.savez(folder / "batches.npz", x=x, y=y)
     # Fill the kernels' cache, or the first run's rows would count the compiler's memory.
-    model, fused = chosen.build(), {"fused_passes": {"enable": True}}
-    auto.Engine(model, chosen.loss(), chosen.optimizer(model), strategy=fused).step(x[0], y[0])
+    ours = (json.loads(ROWS[row].mode) for row in rows if row.startswith("ours"))
+    for amp in {json.dumps(strategy.get("amp", {})) for strategy in ours}:
+        model, strategy = chosen.build(), {"fused_passes": {"enable": True}, "amp": json.loads(amp)}
+        auto.Engine(model, chosen.loss(), chosen.optimizer(model), strategy=strategy).step(x[0], y[0])
 
 
 class Entrant:
@@ -176,17 +180,18 @@ def run_heat(names, folder, rounds, updates):
 
 def report(workload, rows):
     """Print the rows, and return whether all have the first one's losses."""
-    print(f"\n{workload:<18}{'s/update':>9}{'spread':>8}{'to best':>9}{'peak MiB':>10}{'grown':>7}{'loss':>9}  differs")
+    print(f"\n{workload:<28}{'s/update':>9}{'spread':>8}{'to best':>9}{'peak MiB':>10}{'grown':>7}{'loss':>9}  differs")
     expected = np.array(next(iter(rows.values()))["losses"][:COMPARED])
     # Eager Paddle's float32 gradients of ResNet can be 1% from its float64 ones, and Adam magnifies that.
-    tolerance = 5e-2 if workload == "resnet18" else 1e-3
+    tolerance = 5e-2 if workload.startswith("resnet") else 1e-3
     best, agree = min(row["seconds"] for row in rows.values()), True
     for name, row in rows.items():
         errors = np.abs(np.array(row["losses"][:COMPARED]) / expected - 1)
-        agrees = bool(errors[0] < 1e-4 and errors.max() < tolerance)
+        first, later = (BFLOAT16_STEP, max(BFLOAT16_STEP, tolerance)) if "bf16" in name else (1e-4, tolerance)
+        agrees = bool(errors[0] < first and errors.max() < later)
         agree &= agrees
         print(
-            f"{name:<18}{row['seconds']:>9.3f}{np.ptp(row['turns']) / row['seconds']:>8.0%}"
+            f"{name:<28}{row['seconds']:>9.3f}{np.ptp(row['turns']) / row['seconds']:>8.0%}"
             f"{row['seconds'] / best:>8.2f}x{row['peak']:>10.0f}{row['grown']:>7.0f}{row['losses'][-1]:>9.4f}"
             f"  {errors.max():.0e}{'' if agrees else '  LOSSES DISAGREE'}",
             flush=True,
@@ -205,15 +210,16 @@ def report_targets(results):
         if (ours := _fastest(rows, ours)) and (theirs := _fastest(rows, theirs)):
             time_ratio, peak, grown = (rows[ours][key] / rows[theirs][key] for key in ("seconds", "peak", "grown"))
             print(
-                f"{workload:<11}{ours:<15} against {theirs:<17}{1 / time_ratio:5.2f}x  target {target:.2f}x "
+                f"{workload:<14}{ours:<21} against {theirs:<27}{1 / time_ratio:5.2f}x  target {target:.2f}x "
                 f"{'met   ' if 1 / time_ratio >= target else 'missed'}  memory {peak:.2f}, {grown:.2f}"
             )
-    if ours := _fastest(results.get("gpt-tiny", {}), "ours-dp ours-sharding1"):
-        gpt, peak = recipe("gpt-tiny"), 2 * matmul_peak()
-        per_token = gpt.width * (gpt.layers * (12 * gpt.width + 2 * gpt.seq_len) + gpt.vocab)
-        share = 6 * per_token * gpt.batch_size * gpt.seq_len / results["gpt-tiny"][ours]["seconds"] / peak
-        print(f"gpt-tiny   {ours} runs at {share:.0%} of the matmul peak, {peak / 1e9:.0f} GFLOP/s", end="; ")
-        print(f"target {PEAK_SHARE:.0%}")
+    for workload, (ours, target) in PEAK_SHARES.items():
+        if ours := _fastest(results.get(workload, {}), ours):
+            gpt, peak = recipe(workload), 2 * matmul_peak()
+            per_token = gpt.width * (gpt.layers * (12 * gpt.width + 2 * gpt.seq_len) + gpt.vocab)
+            share = 6 * per_token * gpt.batch_size * gpt.seq_len / results[workload][ours]["seconds"] / peak
+            print(f"{workload:<14}{ours} runs at {share:.0%} of the matmul peak, {peak / 1e9:.0f} GFLOP/s", end="; ")
+            print(f"target {target:.0%}")
 
 
 def matmul_peak(size=1024):
@@ -228,10 +234,16 @@ def matmul_peak(size=1024):
     return 2 * size**3 / min(seconds)
 
 
+def default_rows():
+    """Where the processor has no bfloat16 products, PyTorch's autocast takes minutes for an update."""
+    is_native = kernels.onednn.has_bfloat16()
+    return [name for name in ROWS if is_native or not (name.startswith("torch") and "bf16" in name)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", nargs="+", choices=HEATS, default=list(HEATS))
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW", help=", ".join(ROWS))
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=default_rows(), metavar="ROW", help=", ".join(ROWS))
     parser.add_argument("--rounds", type=int, default=5, help="turns for each row (default 5)")
     parser.add_argument("--updates", type=int, default=2, help="updates in a turn (default 2)")
     options = parser.parse_args()
@@ -247,7 +259,7 @@ def main():
     for workload in filter(heats.get, heats):
         rows = results[workload] = {}
         with tempfile.TemporaryDirectory() as folder:
-            write_workload(workload, Path(folder))
+            write_workload(workload, [name for names in heats[workload] for name in names], Path(folder))
             for names in heats[workload]:
                 rows.update(run_heat(names, Path(folder), options.rounds, options.updates))
         sound &= bool(rows) and report(workload, rows) and len(rows) == sum(map(len, heats[workload]))

@@ -4,9 +4,9 @@ import json
 
 import paddle
 from speed_turns import Turns
+from speed_workloads import workload
 
 from autostrategy import auto
-from autostrategy.models import recipe
 from autostrategy.utils import blas
 
 
@@ -27,7 +27,7 @@ def train_stock(turns, model, loss, optimizer):
 def main():
     blas.tune()  # the row for Paddle as shipped switches this off
     turns = Turns()
-    chosen = recipe(turns.recipe["name"])
+    chosen = workload(turns.recipe["workload"])
     model, weights = chosen.build(), turns.weights()
     for name, tensor in model.state_dict().items():
         tensor.set_value(weights[name])

@@ -13,11 +13,11 @@ import time
 from collections import Counter
 
 from speed_rows import ROWS
+from speed_workloads import workload as recipe
 
 from autostrategy import auto
 from autostrategy.comm import launched
 from autostrategy.launch.local import launch
-from autostrategy.models import recipe
 
 ROUNDS = 12
 # By the words in an op's name; the first that fits counts.

@@ -31,7 +31,8 @@ ROWS = {
     "paddle-blas": Row("paddle", "stock"),
     "torch-ddp": Row("torch", "ddp"),
     "torch-threads": Row("torch", "threads", 1, (("OMP_NUM_THREADS", "2"),)),
-    "torch-compile": Row("torch", "compile"),
+    "torch-compile": Row("torch", "ddp+compiled"),
+    "torch-compile-threads": Row("torch", "threads+compiled", 1, (("OMP_NUM_THREADS", "2"),)),
     "torch-fsdp2": Row("torch", "fsdp2"),
     "torch-pipelining": Row("torch", "pipelining"),
     "torch-dtensor": Row("torch", "dtensor"),
@@ -46,24 +47,46 @@ ROWS = {
     "ours-pp-split": _pipelined(split_backward=True),
     "ours-mp": _ours(mesh={"mp": 2}),
 }
+_TORCH, _OURS = "torch-ddp torch-threads torch-compile torch-compile-threads", "ours-threads ours-dp ours-sharding1"
+
+
+def _in_bfloat16(row):
+    if row.worker == "torch":
+        return row._replace(mode=f"{row.mode}+autocast")
+    amp = {"enable": True, "dtype": "bfloat16", "level": "o1"}  # with float32 weights, as under autocast
+    return row._replace(mode=json.dumps(json.loads(row.mode) | {"amp": amp}))
+
+
+ROWS |= {f"{name}-bf16": _in_bfloat16(ROWS[name]) for name in f"{_TORCH} {_OURS}".split()}
+_TORCH_BF16, _OURS_BF16 = (" ".join(f"{name}-bf16" for name in names.split()) for names in (_TORCH, _OURS))
 
 # Each workload's heats. The rows of a heat are in memory together and take turns.
 HEATS = {
     "gpt-tiny": [
-        "paddle-shipped paddle-blas torch-ddp torch-threads torch-compile deepspeed-zero1 "
-        "ours-one-core ours-threads ours-dp ours-sharding1",
+        f"paddle-shipped paddle-blas {_TORCH} deepspeed-zero1 ours-one-core {_OURS} {_TORCH_BF16} {_OURS_BF16}",
         "torch-fsdp2 deepspeed-zero3 ours-sharding3 torch-pipelining ours-pp ours-pp-split torch-dtensor ours-mp",
+    ],
+    "gpt-768": [f"{_TORCH} {_OURS}", f"{_TORCH_BF16} {_OURS_BF16}"],
+    "smollm2-135m": [
+        "torch-threads ours-threads ours-threads-bf16 ours-sharding1-bf16",
+        "torch-threads-bf16 torch-compile-threads-bf16 torch-ddp-bf16",
     ],
     "mlp": ["paddle-shipped paddle-blas ours-dp ours-sharding1", "torch-ddp torch-threads ours-threads ours-mp"],
     "llama-tiny": ["paddle-blas torch-ddp torch-threads ours-dp ours-sharding1"],
     "resnet18": ["paddle-blas torch-ddp ours-dp ours-sharding1"],
+    "resnet18-128": [f"{_TORCH} {_OURS}"],
 }
 
 _DATA_PARALLEL, _EAGER_TORCH = "ours-dp ours-sharding1", "torch-ddp torch-threads"
+_LANGUAGE = "gpt-tiny", "gpt-768", "smollm2-135m"
 # A workload, our rows, the peer's rows, and the speed-up aimed at. On each side the fastest row counts.
 TARGETS = [
     ("gpt-tiny", _DATA_PARALLEL, "paddle-blas", 1.5),
-    ("gpt-tiny", _DATA_PARALLEL, _EAGER_TORCH, 1.15),
+    ("gpt-tiny", _OURS, _TORCH, 1.5),
+    ("gpt-768", _OURS, _TORCH, 2.0),
+    ("resnet18-128", _OURS, _TORCH, 1.1),
+    *((name, _OURS_BF16, _TORCH_BF16, 1.2) for name in _LANGUAGE),
+    *((name, _OURS_BF16, _OURS, 1 / 1.15) for name in _LANGUAGE),
     ("gpt-tiny", _DATA_PARALLEL, "ours-one-core", 1.8),
     ("gpt-tiny", "ours-sharding1", "deepspeed-zero1", 1.15),
     ("gpt-tiny", "ours-sharding3", "torch-fsdp2", 1.25),
@@ -76,4 +99,4 @@ TARGETS = [
     ("llama-tiny", _DATA_PARALLEL, "paddle-blas", 1.5),
     ("resnet18", _DATA_PARALLEL, "paddle-blas", 1.5),
 ]
-PEAK_SHARE = 0.72  # of the matmul peak, on gpt-tiny
+PEAK_SHARES = {"gpt-tiny": (_OURS, 0.72), "gpt-768": (_OURS, 0.70)}  # of the matmul peak

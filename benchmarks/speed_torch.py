@@ -22,12 +22,18 @@ def adamw(recipe, weights):
     return torch.optim.AdamW(weights, recipe["learning_rate"], weight_decay=0.01, fused=True)
 
 
-def plain_step(model, recipe):
+def plain_step(model, recipe, compiled=False, autocast=False):
     weights = list(model.parameters())
     optimizer = adamw(recipe, weights)
 
+    def forward(x, y):
+        with torch.autocast("cpu", torch.bfloat16, autocast):
+            return loss(model(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x), y)
+
+    forward = torch.compile(forward) if compiled else forward
+
     def step(x, y):
-        value = loss(model(x), y)
+        value = forward(x, y)
         value.backward()
         nn.utils.clip_grad_norm_(weights, CLIP, foreach=True)
         optimizer.step()
@@ -45,9 +51,9 @@ def clip_across_ranks(own, copied):
         torch._foreach_mul_(own + copied, CLIP / squares.sqrt())
 
 
-def ddp(model, recipe, compiled=False):
+def ddp(model, recipe, **options):
     model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
-    return plain_step(torch.compile(model) if compiled else model, recipe)
+    return plain_step(model, recipe, **options)
 
 
 def fsdp2(model, recipe):
@@ -121,7 +127,6 @@ def zero(model, recipe, stage):
 MODES = {
     "threads": (plain_step, False),
     "ddp": (ddp, True),
-    "compile": (partial(ddp, compiled=True), True),
     "fsdp2": (fsdp2, True),
     "dtensor": (dtensor, False),
     "pipelining": (pipelining, False),
@@ -134,8 +139,9 @@ def main():
     turns = Turns()
     if RANKS > 1:
         dist.init_process_group("gloo", os.environ["RENDEZVOUS"], rank=RANK, world_size=RANKS)
-    make, is_split = MODES[turns.mode]
-    step = make(build(turns.recipe, turns.weights()), turns.recipe)
+    mode, *options = turns.mode.split("+")
+    make, is_split = MODES[mode]
+    step = make(build(turns.recipe, turns.weights()), turns.recipe, **dict.fromkeys(options, True))
     turns.serve(lambda x, y: step(torch.from_numpy(x), torch.from_numpy(y)), *((RANK, RANKS) if is_split else ()))
     if RANKS > 1:
         dist.destroy_process_group()

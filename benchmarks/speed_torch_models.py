@@ -50,11 +50,11 @@ def _linears(**sizes):
 
 
 class LlamaBlock(nn.Module):
-    def __init__(self, width, heads, kv_heads, hidden):
+    def __init__(self, width, heads, kv_heads, hidden, eps):
         super().__init__()
         self.dim = width // heads
         narrow = (width, kv_heads * self.dim)
-        self.norm1, self.norm2 = nn.RMSNorm(width, 1e-6), nn.RMSNorm(width, 1e-6)
+        self.norm1, self.norm2 = nn.RMSNorm(width, eps), nn.RMSNorm(width, eps)
         self.attn = _linears(q=(width, width), k=narrow, v=narrow, out=(width, width))
         self.mlp = _linears(gate=(width, hidden), up=(width, hidden), down=(hidden, width))
 
@@ -72,20 +72,21 @@ class LlamaBlock(nn.Module):
 
 
 class Llama(nn.Module):
-    def __init__(self, vocab, width, heads, kv_heads, layers, hidden, seq_len, **_):
+    def __init__(self, vocab, width, heads, kv_heads, layers, hidden, seq_len, variant, **_):
         super().__init__()
-        self.tokens, self.head = nn.Embedding(vocab, width), nn.Linear(width, vocab, bias=False)
-        self.blocks = nn.ModuleList(LlamaBlock(width, heads, kv_heads, hidden) for _ in range(layers))
-        self.norm = nn.RMSNorm(width, 1e-6)
+        self.tokens = nn.Embedding(vocab, width)
+        self.head = None if variant["tied"] else nn.Linear(width, vocab, bias=False)
+        self.blocks = nn.ModuleList(LlamaBlock(width, heads, kv_heads, hidden, variant["eps"]) for _ in range(layers))
+        self.norm = nn.RMSNorm(width, variant["eps"])
         half = width // heads // 2
-        angles = torch.arange(seq_len)[:, None] * 10000.0 ** (-torch.arange(half) / half)
+        angles = torch.arange(seq_len)[:, None] * variant["rotary_base"] ** (-torch.arange(half) / half)
         self.tables = angles.cos(), angles.sin()
 
     def forward(self, ids):
         x = self.tokens(ids)
         for block in self.blocks:
             x = block(x, *self.tables)
-        return self.head(self.norm(x))
+        return F.linear(self.norm(x), (self.head or self.tokens).weight)
 
 
 class MLP(nn.Module):
@@ -131,7 +132,7 @@ def build(recipe, weights):
         for name, weight in module.named_parameters(recurse=False):
             value = torch.from_numpy(weights[f"{path}.{name}"])
             weight.data.copy_(value.t() if isinstance(module, nn.Linear) else value)
-    return model
+    return model.to(memory_format=torch.channels_last)
 
 
 def loss(out, labels):

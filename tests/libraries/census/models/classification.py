@@ -9,7 +9,7 @@ from functools import partial
 from paddle import nn
 from paddle.nn import functional as F
 
-from census.case import SAMPLES, Model, images
+from census.case import SAMPLES, Model, images, sized
 
 CLASSES = 10
 
@@ -30,17 +30,19 @@ def backbone(module, name, **settings):
 
 
 def levit():
-    stem = _module("model_zoo.levit").b16(16, nn.Hardswish)
+    stem = _module("model_zoo.levit").b16(sized(16, 128), nn.Hardswish)
     sizes = {"embed_dim": [16, 32], "key_dim": [8, 8], "depth": [1, 1], "num_heads": [2, 4]}
-    ratios = {"attn_ratio": [2, 2], "mlp_ratio": [2, 2], "down_ops": [["Subsample", 8, 2, 2, 2, 2]]}
+    sizes = sized(sizes, {"embed_dim": [128, 256], "key_dim": [16, 16], "depth": [4, 4], "num_heads": [4, 8]})
+    down = sized(["Subsample", 8, 2, 2, 2, 2], ["Subsample", 16, 8, 4, 2, 2])
+    ratios = {"attn_ratio": [2, 2], "mlp_ratio": [2, 2], "down_ops": [down]}
     # Distillation needs a teacher for its second head.
     return _module("model_zoo.levit").LeViT(
-        64, 16, 3, CLASSES, hybrid_backbone=stem, distillation=False, **sizes | ratios
+        sized(64, 224), 16, 3, CLASSES, hybrid_backbone=stem, distillation=False, **sizes | ratios
     )
 
 
 def labelled(size, rng):
-    return [images(rng, size), rng.integers(0, CLASSES, SAMPLES)]
+    return [images(rng, sized(size, 224)), rng.integers(0, CLASSES, SAMPLES)]
 
 
 def compute_loss(model, batch):
@@ -65,11 +67,17 @@ def _model(name, module, layer, size=32, rate=0.01, norm_bias=0.0, **settings):
 _VIT = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 4, "qkv_bias": True}
 _SWIN = {"img_size": 32, "patch_size": 2, "embed_dim": 16, "depths": [2, 2], "num_heads": [2, 4], "window_size": 4}
 _CSWIN = {"image_size": 64, "embed_dim": 8, "depths": [1, 1, 1, 1], "splits": [1, 2, 2, 2], "num_heads": [2, 2, 4, 4]}
+_VIT |= sized({}, {"img_size": 224, "patch_size": 16, "embed_dim": 384, "depth": 6, "num_heads": 6})
+_SWIN |= sized({}, {"img_size": 224, "patch_size": 4, "embed_dim": 96, "num_heads": [3, 6], "window_size": 7})
+_CSWIN |= sized({}, {"image_size": 224, "embed_dim": 64, "depths": [1, 2, 4, 1], "splits": [1, 2, 7, 7]})
 _HGNET = {
-    "stem_channels": [8, 8, 16],
-    "stage_config": {"stage1": [16, 8, 16, 1, False], "stage2": [16, 8, 32, 2, True]},
-    "layer_num": 2,
-    "class_expand": 32,
+    "stem_channels": sized([8, 8, 16], [48, 48, 96]),
+    "stage_config": {
+        "stage1": sized([16, 8, 16, 1, False], [96, 96, 224, 1, False]),
+        "stage2": sized([16, 8, 32, 2, True], [224, 128, 448, 1, True]),
+    },
+    "layer_num": sized(2, 5),
+    "class_expand": sized(32, 2048),
 }
 
 MODELS = [
@@ -80,7 +88,7 @@ MODELS = [
         "model_zoo.convnext",
         "ConvNeXt",
         depths=[1, 1, 2, 1],
-        dims=[8, 16, 32, 32],
+        dims=sized([8, 16, 32, 32], [96, 192, 384, 768]),
         layer_scale_init_value=0.5,
     ),
     _model(
@@ -90,9 +98,9 @@ MODELS = [
         64,
         1e-3,
         1.0,
-        scale=0.25,
+        scale=sized(0.25, 1.0),
         dropout_prob=0.0,
-        class_expand=32,
+        class_expand=sized(32, 1280),
     ),
     _model("pp-hgnet", "legendary_models.pp_hgnet", "PPHGNet", 32, 1e-2, 2.0, **_HGNET),
     _model(
@@ -102,13 +110,13 @@ MODELS = [
         64,
         1e-3,
         2.0,
-        num_blocks=[1, 2, 2, 1],
-        width_multiplier=[0.125] * 4,
+        num_blocks=sized([1, 2, 2, 1], [2, 4, 14, 1]),
+        width_multiplier=sized([0.125] * 4, [0.75, 0.75, 0.75, 2.5]),
     ),
     _model(
         "mobilenet-v3",
         "legendary_models.mobilenet_v3",
-        "MobileNetV3_small_x0_35",
+        sized("MobileNetV3_small_x0_35", "MobileNetV3_large_x1_0"),
         64,
         1e-3,
         2.0,

@@ -3,38 +3,40 @@
 import numpy as np
 import paddle
 
-from census.case import SAMPLES, Model
-from census.models.detection import CLASSES, SIZE, _channels, _common, _objects
+from census.case import SAMPLES, Model, sized
+from census.models.detection import CLASSES, SIZE, WIDTHS, _channels, _common, _objects
 
 GRIDS = [8, 6, 4, 3, 2]  # SOLOv2's cells along a side, for each level
+SCALES = [[1, 20], [16, 24], [20, 28], [24, 32], [28, 64]]  # of its objects at each level, in an image of 64 pixels
+NARROW, WIDE = sized((16, 32), (128, 128))  # the widths of necks and heads
 
 
-def _pyramid(width=16):
+def _pyramid(width=NARROW):
     from ppdet import modeling as det
 
-    backbone = det.CSPResNet([2, 2, 2, 2], [16, 16, 16, 32, 32])
+    backbone = det.CSPResNet([2, 2, 2, 2], WIDTHS)
     return backbone, det.FPN(_channels(backbone), width, [1 / 8, 1 / 16, 1 / 32], extra_stage=0)
 
 
 def fcos():
     from ppdet import modeling as det
 
-    towers = det.FCOSFeat(32, 256, 1, "gn")  # the head takes no other width
+    towers = det.FCOSFeat(WIDE, 256, 1, "gn")  # the head takes no other width
     head = det.FCOSHead(CLASSES, towers, [8, 16, 32], fcos_loss=det.FCOSLoss(), nms=None)
-    return det.FCOS(*_pyramid(32), head, None)
+    return det.FCOS(*_pyramid(WIDE), head, None)
 
 
 def yolox():
     from ppdet import modeling as det
 
-    backbone = det.CSPResNet([2, 2, 2, 2], [16, 16, 16, 32, 32])
+    backbone = det.CSPResNet([2, 2, 2, 2], WIDTHS)
     neck = det.YOLOCSPPAN(0.33, _channels(backbone))
     assigner = det.SimOTAAssigner(num_classes=CLASSES, use_vfl=False)
     head = det.YOLOXHead(
-        CLASSES, in_channels=_channels(neck), feat_channels=16, l1_epoch=0, assigner=assigner, nms=None
+        CLASSES, in_channels=_channels(neck), feat_channels=NARROW, l1_epoch=0, assigner=assigner, nms=None
     )
     # Python's generator picks another image size at every second update.
-    return det.YOLOX(backbone, neck, head, input_size=[SIZE, SIZE], size_range=[2, 4], random_interval=2)
+    return det.YOLOX(backbone, neck, head, input_size=[SIZE, SIZE], size_range=sized([2, 4], [8, 8]), random_interval=2)
 
 
 def retinanet():
@@ -43,7 +45,9 @@ def retinanet():
 
     anchors = RetinaAnchorGenerator(2, 2, strides=[8, 16, 32])
     losses = det.FocalLoss(), det.SmoothL1Loss(0.0)
-    head = det.RetinaHead(CLASSES, det.FCOSFeat(16, 16, 1, None), anchors, det.MaxIoUAssigner(0.5, 0.4), *losses, None)
+    head = det.RetinaHead(
+        CLASSES, det.FCOSFeat(NARROW, NARROW, 1, None), anchors, det.MaxIoUAssigner(0.5, 0.4), *losses, None
+    )
     return det.RetinaNet(*_pyramid(), head)
 
 
@@ -53,7 +57,7 @@ def gfl_vfl():
 
     # GFLHead's own loss fails in eager Paddle 3, where it multiplies a float by a boolean tensor.
     head = det.OTAVFLHead(
-        det.FCOSFeat(32, 32, 1, "gn"),
+        det.FCOSFeat(WIDE, WIDE, 1, "gn"),
         None,
         CLASSES,
         [8, 16, 32],
@@ -62,20 +66,20 @@ def gfl_vfl():
         loss_bbox=det.GIoULoss(loss_weight=2.0),
         assigner=det.SimOTAAssigner(num_classes=CLASSES),
         reg_max=7,
-        feat_in_chan=32,
+        feat_in_chan=WIDE,
     )
-    return det.GFL(*_pyramid(32), head)
+    return det.GFL(*_pyramid(WIDE), head)
 
 
 def solov2():
     from ppdet import modeling as det
     from ppdet.modeling.heads.solov2_head import SOLOv2MaskHead
 
-    backbone = det.CSPResNet([2, 2, 2, 2], [16, 16, 16, 32, 32], return_idx=[0, 1, 2, 3])
-    neck = det.FPN(_channels(backbone), 32)  # the head takes exactly five levels
-    sizes = {"num_grids": GRIDS, "kernel_out_channels": 32}
-    head = det.SOLOv2Head(CLASSES, 32, 32, 1, solov2_loss=det.SOLOv2Loss(), **sizes)
-    return det.SOLOv2(backbone, head, SOLOv2MaskHead(32, 32, 32, 0, 2), neck)
+    backbone = det.CSPResNet([2, 2, 2, 2], WIDTHS, return_idx=[0, 1, 2, 3])
+    neck = det.FPN(_channels(backbone), WIDE)  # the head takes exactly five levels
+    sizes = {"num_grids": GRIDS, "kernel_out_channels": WIDE}
+    head = det.SOLOv2Head(CLASSES, WIDE, WIDE, 1, solov2_loss=det.SOLOv2Loss(), **sizes)
+    return det.SOLOv2(backbone, head, SOLOv2MaskHead(WIDE, WIDE, WIDE, 0, 2), neck)
 
 
 def centernet():
@@ -83,7 +87,9 @@ def centernet():
 
     backbone = det.DLA(34)
     neck = det.CenterNetDLAFPN(_channels(backbone), dcn_v2=False)
-    return det.CenterNet(backbone, neck, det.CenterNetHead(_channels(neck)[0], CLASSES, 16, regress_ltrb=False), None)
+    return det.CenterNet(
+        backbone, neck, det.CenterNetHead(_channels(neck)[0], CLASSES, NARROW, regress_ltrb=False), None
+    )
 
 
 def listed_corners(rng):
@@ -116,7 +122,7 @@ def instance_masks(rng):
     corners = [boxes[..., None, None] for boxes in batch["gt_bbox"]]
     batch["gt_segm"] = [((box[:, :2] <= pixels) & (pixels < box[:, 2:])).all(1).astype("uint8") for box in corners]
     batch["is_crowd"] = batch["gt_poly"] = [None] * SAMPLES  # the transform only removes them
-    batch = _with_targets("Gt2Solov2Target", (GRIDS, [[1, 20], [16, 24], [20, 28], [24, 32], [28, 64]]), batch)
+    batch = _with_targets("Gt2Solov2Target", (GRIDS, np.array(SCALES) * SIZE // 64), batch)
     # The transform numbers the cells through the whole batch, which would be wrong for a rank's share of it.
     return batch | {f"grid_order{level}": batch[f"grid_order{level}"] % side**2 for level, side in enumerate(GRIDS)}
 

@@ -4,9 +4,10 @@ from functools import partial
 
 import numpy as np
 
-from census.case import SAMPLES, Model, images
+from census.case import SAMPLES, Model, images, sized
 
-CLASSES, SIZE = 3, 64
+CLASSES, SIZE = 3, sized(64, 256)
+WIDTHS = sized([16, 16, 16, 32, 32], [32, 64, 128, 256, 512])  # of the backbone
 ANCHORS = [[6, 8], [10, 8], [12, 14], [16, 20], [22, 16], [24, 26], [30, 36], [40, 30], [44, 44]]
 ANCHOR_MASKS = [[6, 7, 8], [3, 4, 5], [0, 1, 2]]
 
@@ -18,8 +19,10 @@ def _channels(layer):
 def pp_yoloe_plus():
     from ppdet import modeling as det
 
-    backbone = det.CSPResNet([2, 2, 2, 2], [16, 16, 16, 32, 32], use_large_stem=True, use_alpha=True)
-    neck = det.CustomCSPPAN(_channels(backbone), [32, 16, 16], act="swish", block_num=1, spp=True)
+    backbone = det.CSPResNet([2, 2, 2, 2], WIDTHS, use_large_stem=True, use_alpha=True)
+    neck = det.CustomCSPPAN(
+        _channels(backbone), sized([32, 16, 16], [384, 192, 96]), act="swish", block_num=1, spp=True
+    )
     assigners = {"static_assigner": det.ATSSAssigner(4, CLASSES), "assigner": det.TaskAlignedAssigner()}
     head = det.PPYOLOEHead(_channels(neck), CLASSES, static_assigner_epoch=30, nms=None, **assigners)
     return det.PPYOLOE(backbone, neck, head, post_process=None)
@@ -29,10 +32,10 @@ def picodet():
     from ppdet import modeling as det
     from ppdet.modeling.losses.varifocal_loss import VarifocalLoss
 
-    backbone = det.LCNet(0.25)
-    neck = det.LCPAN(_channels(backbone), 16)
+    backbone = det.LCNet(sized(0.25, 0.75))
+    neck = det.LCPAN(_channels(backbone), sized(16, 96))
     head = det.PicoHeadV2(
-        det.PicoFeat(16, 16, share_cls_reg=True, use_se=True),
+        det.PicoFeat(sized(16, 96), sized(16, 96), share_cls_reg=True, use_se=True),
         num_classes=CLASSES,
         loss_class=VarifocalLoss(use_sigmoid=False),
         loss_dfl=det.DistributionFocalLoss(loss_weight=0.5),
@@ -40,7 +43,7 @@ def picodet():
         static_assigner=det.ATSSAssigner(4, CLASSES),
         assigner=det.TaskAlignedAssigner(),
         reg_max=7,
-        feat_in_chan=16,
+        feat_in_chan=sized(16, 96),
         cell_offset=0.5,
     )
     return det.PicoDet(backbone, neck, head)
@@ -50,8 +53,8 @@ def yolov3():
     from ppdet import modeling as det
 
     # YOLOv3FPN has fixed widths of up to 1024 channels, so this has the neck of the library's tiny YOLO.
-    backbone = det.CSPResNet([2, 2, 2, 2], [16, 16, 16, 32, 32])
-    neck = det.PPYOLOTinyFPN(_channels(backbone), [32, 16, 16])
+    backbone = det.CSPResNet([2, 2, 2, 2], WIDTHS)
+    neck = det.PPYOLOTinyFPN(_channels(backbone), sized([32, 16, 16], [160, 128, 96]))
     head = det.YOLOv3Head(_channels(neck), ANCHORS, ANCHOR_MASKS, CLASSES, det.YOLOv3Loss(CLASSES))
     return det.YOLOv3(backbone, neck, head, post_process=None)
 
@@ -59,14 +62,14 @@ def yolov3():
 def detr():
     from ppdet import modeling as det
 
-    backbone = det.ResNet(18, return_idx=[1], num_stages=2, lr_mult_list=[0.0, 0.1, 0.1, 0.1])
-    sizes = {"hidden_dim": 32, "nhead": 4}
+    backbone = det.ResNet(18, return_idx=[sized(1, 3)], num_stages=sized(2, 4), lr_mult_list=[0.0, 0.1, 0.1, 0.1])
+    sizes = {"hidden_dim": sized(32, 256), "nhead": sized(4, 8)}
     transformer = det.DETRTransformer(
-        num_queries=8,
+        num_queries=sized(8, 100),
         backbone_num_channels=_channels(backbone)[-1],
         num_encoder_layers=2,
         num_decoder_layers=2,
-        dim_feedforward=64,
+        dim_feedforward=sized(64, 2048),
         dropout=0.0,
         **sizes,
     )

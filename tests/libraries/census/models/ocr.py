@@ -5,9 +5,11 @@ import paddle
 from paddle import nn
 from paddle.nn import functional as F
 
-from census.case import SAMPLES, Model, images
+from census.case import SAMPLES, Model, images, sized
 
 CHARACTERS, LONGEST = 12, 6  # 0 is CTC's blank, and starts and ends a text for the attention head
+THIN, WIDE = sized((8, 16), (48, 96))  # channels
+PAGE, LINES = sized((32, SAMPLES), (256, 16))
 
 
 def conv(inputs, outputs, stride=1):
@@ -25,15 +27,17 @@ class TextDetector(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.stem = conv(3, 8, 2)
-        self.stages = nn.LayerList(nn.Sequential(conv(a, b, 2), conv(b, b)) for a, b in [(8, 8), (8, 16), (16, 16)])
-        self.laterals = nn.LayerList(nn.Conv2D(width, 16, 1) for width in (8, 16, 16))
+        self.stem = conv(3, THIN, 2)
+        self.stages = nn.LayerList(
+            nn.Sequential(conv(a, b, 2), conv(b, b)) for a, b in [(THIN, THIN), (THIN, WIDE), (WIDE, WIDE)]
+        )
+        self.laterals = nn.LayerList(nn.Conv2D(width, WIDE, 1) for width in (THIN, WIDE, WIDE))
         self.probability, self.threshold = self._head(), self._head()
 
     @staticmethod
     def _head():
-        upsample = [nn.Conv2DTranspose(8, 8, 2, 2), nn.ReLU(), nn.Conv2DTranspose(8, 1, 2, 2)]
-        return nn.Sequential(conv(16, 8), *upsample, nn.Sigmoid())
+        upsample = [nn.Conv2DTranspose(THIN, THIN, 2, 2), nn.ReLU(), nn.Conv2DTranspose(THIN, 1, 2, 2)]
+        return nn.Sequential(conv(WIDE, THIN), *upsample, nn.Sigmoid())
 
     def forward(self, image):
         x, levels = self.stem(image), []
@@ -70,13 +74,13 @@ def detection_loss(model, batch):
 
 
 def pages(rng):
-    text, near, mask = np.zeros((3, SAMPLES, 32, 32), "float32")
+    text, near, mask = np.zeros((3, SAMPLES, PAGE, PAGE), "float32")
     for index in range(SAMPLES):
         for top, left, width in rng.integers([2, 2, 5], [26, 16, 14], (rng.integers(1, 4), 3)):
             text[index, top : top + 3, left : left + width] = 1
             near[index, top - 2 : top + 5, left - 2 : left + width + 2] = 1
-        mask[index, :, : rng.integers(24, 33)] = 1
-    return [images(rng, 32) + text[:, None], 0.3 + 0.4 * (near - text), near, text, mask]
+        mask[index, :, : rng.integers(PAGE - 8, PAGE + 1)] = 1
+    return [images(rng, PAGE) + text[:, None], 0.3 + 0.4 * (near - text), near, text, mask]
 
 
 class AttentionHead(nn.Layer):
@@ -105,9 +109,11 @@ class TextRecognizer(nn.Layer):
 
     def __init__(self):
         super().__init__()
-        self.backbone = nn.Sequential(conv(3, 8, 2), conv(8, 16, 2), conv(16, 16, (2, 1)), conv(16, 16, (2, 1)))
-        self.neck = nn.LSTM(16, 8, num_layers=2, direction="bidirect")
-        self.ctc, self.attention = nn.Linear(16, CHARACTERS), AttentionHead(16)
+        self.backbone = nn.Sequential(
+            conv(3, THIN, 2), conv(THIN, WIDE, 2), conv(WIDE, WIDE, (2, 1)), conv(WIDE, WIDE, (2, 1))
+        )
+        self.neck = nn.LSTM(WIDE, THIN, num_layers=2, direction="bidirect")
+        self.ctc, self.attention = nn.Linear(WIDE, CHARACTERS), AttentionHead(WIDE)
 
     def forward(self, image, data):
         columns = self.backbone(image).squeeze(2).transpose([0, 2, 1])
@@ -127,9 +133,9 @@ def recognition_loss(model, batch):
 
 
 def lines(rng):
-    lengths = rng.integers(1, rng.integers(3, LONGEST + 1) + 1, SAMPLES)
-    labels = rng.integers(1, CHARACTERS, (SAMPLES, LONGEST + 1)) * (np.arange(LONGEST + 1) < lengths[:, None])
-    return [images(rng, 16, 64), labels, lengths]
+    lengths = rng.integers(1, rng.integers(3, LONGEST + 1) + 1, LINES)
+    labels = rng.integers(1, CHARACTERS, (LINES, LONGEST + 1)) * (np.arange(LONGEST + 1) < lengths[:, None])
+    return [rng.standard_normal((LINES, 3, 16, sized(64, 320)), "float32"), labels, lengths]
 
 
 MODELS = [

@@ -5,28 +5,33 @@ import types
 import numpy as np
 import paddle
 
-from census.case import SAMPLES, Model
+from census.case import SAMPLES, Model, sized
 
-AXIS = np.linspace(-1, 1, 5, dtype="float32")[:, None]
+AXIS = np.linspace(-1, 1, sized(5, 64), dtype="float32")[:, None]
 
 
 def pinn():
     import ppsci
 
-    return ppsci.arch.MLP(("x", "y"), ("u",), 3, 16)
+    return ppsci.arch.MLP(("x", "y"), ("u",), *sized((3, 16), (5, 128)))
 
 
 def fno():
     import ppsci
 
-    sizes = {"in_channels": 3, "lifting_channels": 16, "projection_channels": 16, "n_layers": 2}
-    return ppsci.arch.TFNO2dNet(("a",), ("u",), 4, 4, 8, **sizes)
+    sizes = {
+        "in_channels": 3,
+        "lifting_channels": sized(16, 256),
+        "projection_channels": sized(16, 64),
+        "n_layers": sized(2, 4),
+    }
+    return ppsci.arch.TFNO2dNet(("a",), ("u",), *sized((4, 4, 8), (16, 16, 32)), **sizes)
 
 
 def deeponet():
     import ppsci
 
-    return ppsci.arch.DeepONet("a", "y", "u", 10, 16, 2, 2, 16, 16)
+    return ppsci.arch.DeepONet("a", "y", "u", *sized((10, 16, 2, 2, 16, 16), (100, 128, 3, 3, 128, 128)))
 
 
 def solver_loss(*expressions):
@@ -59,26 +64,27 @@ def laplace_loss():
 
 def points(rng):
     """Laplace's equation on the unit square, with more points inside it than on its edge."""
-    x, y = rng.random((2, 16, 1), "float32")
+    x, y = rng.random((2, sized(16, 4096), 1), "float32")
     along, side = rng.random((8, 1), "float32"), rng.integers(0, 2, (8, 1)).astype("float32")
     inputs = {"x": x, "y": y}, {"x": along, "y": side}
     return inputs, ({"laplace": np.zeros_like(x)}, {"u": np.cos(along) * np.cosh(side)}), ({}, {})
 
 
 def fields(rng):
-    field = rng.standard_normal((SAMPLES, 3, 8, 8), "float32")
+    field = rng.standard_normal((sized(SAMPLES, 16), 3, *sized((8, 8), (64, 64))), "float32")
     return ({"a": field},), ({"u": field.mean(1, keepdims=True).cumsum(-1)},), ({},)
 
 
 def functions(rng):
-    sensors, y = rng.standard_normal((SAMPLES, 10), "float32"), rng.random((SAMPLES, 1), "float32")
+    count = sized(SAMPLES, 10000)
+    sensors, y = rng.standard_normal((count, sized(10, 100)), "float32"), rng.random((count, 1), "float32")
     return ({"a": sensors, "y": y},), ({"u": sensors.mean(1, keepdims=True) * y},), ({},)
 
 
 def spinn():
     import ppsci
 
-    return ppsci.arch.SPINN(("x", "y", "z"), ("u",), 4, 2, 16)
+    return ppsci.arch.SPINN(("x", "y", "z"), ("u",), *sized((4, 2, 16), (32, 4, 64)))
 
 
 def helmholtz_loss():
@@ -96,7 +102,7 @@ def helmholtz_loss():
 
 def axes(rng):
     """The grid is the product of three axes. Only x comes in the batch, so that a sample is a plane of the grid."""
-    x = rng.uniform(-1, 1, (SAMPLES, 1)).astype("float32")
+    x = rng.uniform(-1, 1, (sized(SAMPLES, 64), 1)).astype("float32")
     source = np.sin(x)[:, None, None] * np.sin(2 * AXIS)[:, None] * np.sin(AXIS)
     return ({"x": x},), ({"helmholtz": source},), ({},)
 

@@ -6,7 +6,7 @@ import numpy as np
 from paddle import nn
 from paddle.nn import functional as F
 
-from census.case import SAMPLES, Model, images
+from census.case import SAMPLES, Model, images, sized
 
 CLASSES, IGNORED = 4, 255
 
@@ -21,8 +21,12 @@ def segformer():
     from paddleseg.models import SegFormer
     from paddleseg.models.backbones.mix_transformer import MixVisionTransformer
 
-    sizes = {"embed_dims": [8, 16, 32, 32], "num_heads": [2, 2, 4, 4], "depths": [2, 1, 2, 1]}
-    model = SegFormer(CLASSES, MixVisionTransformer(qkv_bias=True, **sizes), 16)
+    sizes = {
+        "embed_dims": sized([8, 16, 32, 32], [32, 64, 160, 256]),
+        "num_heads": [2, 2, 4, 4],
+        "depths": [2, 1, 2, 1],
+    }
+    model = SegFormer(CLASSES, MixVisionTransformer(qkv_bias=True, **sizes), sized(16, 256))
     model.dropout.p = 0.0  # no argument sets it
     return model
 
@@ -34,7 +38,7 @@ def _small_hrnet():
     for stage in range(1, 5):
         sizes[f"stage{stage}_num_modules"] = 1
         sizes[f"stage{stage}_num_blocks"] = [1] * stage
-        sizes[f"stage{stage}_num_channels"] = [4, 8, 8, 16][:stage]
+        sizes[f"stage{stage}_num_channels"] = sized([4, 8, 8, 16], [18, 36, 72, 144])[:stage]
     return HRNet(**sizes)
 
 
@@ -54,14 +58,16 @@ def _without_dropout(model):
 def ocrnet():
     from paddleseg.models import OCRNet
 
-    return _without_dropout(OCRNet(CLASSES, _small_hrnet(), [0], 16, 8))
+    return _without_dropout(OCRNet(CLASSES, _small_hrnet(), [0], *sized((16, 8), (128, 64))))
 
 
 def emanet():
     from paddleseg.models import EMANet
 
     # The auxiliary head takes only 1024 channels.
-    return _without_dropout(EMANet(CLASSES, _small_hrnet(), (0, 0), 16, 16, 4, enable_auxiliary_loss=False))
+    return _without_dropout(
+        EMANet(CLASSES, _small_hrnet(), (0, 0), *sized((16, 16, 4), (128, 128, 64)), enable_auxiliary_loss=False)
+    )
 
 
 def labelled(height, width, rng):
@@ -90,6 +96,7 @@ def library_loss(name, **settings):
 
 
 def _model(name, make, size, rate, norm_bias, make_loss=lambda: cross_entropy, **more):
+    size = sized(size, (128, 128) if name == "unet" else (256, 256))
     return Model(name, "PaddleSeg", "segmentation", make, partial(labelled, *size), make_loss, rate, norm_bias, **more)
 
 

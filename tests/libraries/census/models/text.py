@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from census.case import SAMPLES
+from census.case import SAMPLES, sized
 
-VOCAB, LENGTH, IGNORED = 96, 12, -100
+VOCAB, LENGTH, IGNORED = sized(96, 8192), sized(12, 256), -100
 
 
 def padded(rng, length=LENGTH):
@@ -37,7 +37,7 @@ def sentence_pairs(rng):
 
 
 def translation(rng):
-    (ids, mask), (target, live) = padded(rng), padded(rng, 8)
+    (ids, mask), (target, live) = padded(rng), padded(rng, sized(8, 128))
     shifted = np.concatenate([np.ones((SAMPLES, 1), "int64"), target[:, :-1]], 1)
     labels = np.where(live, target, IGNORED)
     return {"input_ids": ids, "attention_mask": mask, "decoder_input_ids": shifted, "labels": labels}
