@@ -1,7 +1,7 @@
 """GFLOP/s of our products and convolutions on one thread, beside the libraries that come with Paddle and NumPy.
 
 It shows whether our own loops still deserve their place on this processor. Rows take turns, and the best turn counts.
-A convolution is counted as a direct one. oneDNN's has the layouts of its choice, and converting to them is not timed.
+A convolution is counted as a direct one. oneDNN's time includes converting to the layouts of its choice and back.
 """
 
 import os
@@ -11,14 +11,13 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"
 import argparse
 import math
 import time
-from contextlib import ExitStack
 from functools import partial
 from unittest import mock
 
 import numpy as np
 
-from autostrategy.kernels import blas, convolution, onednn, winograd
-from autostrategy.kernels.views import BFLOAT16, FLOAT32, address
+from autostrategy.kernels import blas, convolution, onednn, onednn_convolution, unfolding
+from autostrategy.kernels.views import BFLOAT16, FLOAT32
 from autostrategy.kernels.windows import Window
 from autostrategy.utils.blas import tune
 
@@ -35,8 +34,6 @@ CONVOLUTIONS = [
     (4, 24, 144, 56, 1, 1),
     (4, 576, 96, 14, 1, 1),
 ]
-_ANY_LAYOUT, _DIRECT, _TRAINING, _FLOAT32 = 1, 1, 64, 3
-_SOURCE_GRAD, _RESULT_GRAD, _WEIGHTS_GRAD = 129, 145, 161
 
 
 def random(shape, dtype=FLOAT32):
@@ -70,48 +67,25 @@ def products(rows, inputs, outputs):
     return {name: [partial(way, *each) for each in operands(dtype)] for name, (way, dtype) in ways.items()}
 
 
-def onednn_convolutions(shapes, stride, padding):
-    def made(owner, kind, numbers, *before, hint=()):
-        def free(shape):
-            given = len(shape), onednn.sizes(shape), _FLOAT32, _ANY_LAYOUT
-            return onednn.create(owner, "memory_desc", *given, by="memory_desc_create_with_tag")
-
-        x, w, y = map(free, shapes)
-        layouts = (x, w, y) if kind == "backward_data" else (x, w, None, y)
-        window = (onednn.sizes([number] * 2) for number in (stride, 0, padding, padding))
-        given = onednn.engine(), *before, _DIRECT, *layouts, *window, *hint, onednn.attributes(owner)
-        description = onednn.create(owner, "primitive_desc", *given, by=f"convolution_{kind}_primitive_desc_create")
-        primitive = onednn.Primitive(owner, description, numbers)
-        sizes = map(onednn.library().dnnl_memory_desc_get_size, primitive.layouts[:-1])
-        arrays = [random(size // 4 + 16) for size in sizes]
-
-        def run():
-            with onednn.alone():
-                primitive(*(address(array) // 64 * 64 + 64 for array in arrays))
-
-        return run, description
-
-    with onednn.alone():
-        forward, hint = made(ExitStack(), "forward", [onednn.SOURCE, onednn.WEIGHTS, onednn.RESULT], _TRAINING)
-        data, _ = made(ExitStack(), "backward_data", [_SOURCE_GRAD, onednn.WEIGHTS, _RESULT_GRAD], hint=[hint])
-        weights, _ = made(ExitStack(), "backward_weights", [onednn.SOURCE, _WEIGHTS_GRAD, _RESULT_GRAD], hint=[hint])
-    return [forward, data, weights]
-
-
 def convolutions(samples, channels, filters, side, taps, stride):
     shapes = (
         (samples, channels, side, side),
         (filters, channels, taps, taps),
         (samples, filters, side // stride, side // stride),
     )
-    (x, w, y), window = map(random, shapes), Window((stride, stride), (taps // 2, taps // 2))
-    ours = [
-        partial(convolution.convolution, y.copy(), x, w, window),
-        partial(convolution.convolution_input_grad, x.copy(), y, w, window),
-        partial(convolution.convolution_weight_grad, w.copy(), x, y, window),
-    ]
-    ways = {"ours": ours, "ours, unfolded": [mock.patch.object(winograd, "suits", lambda *_: False)(c) for c in ours]}
-    return ways | ({"oneDNN": onednn_convolutions(shapes, stride, taps // 2)} if onednn.library() else {})
+    window = Window((stride, stride), (taps // 2, taps // 2))
+
+    def calls(method, dtype=FLOAT32):
+        x, w, y = (random(shape, dtype) for shape in shapes)
+        return [
+            partial(method.convolution, y.copy(), x, w, window),
+            partial(method.convolution_input_grad, x.copy(), y, w, window),
+            partial(method.convolution_weight_grad, w.copy(), x, y, window),
+        ]
+
+    ways = {"ours": calls(convolution), "ours, unfolded": calls(unfolding)}
+    ways |= {"oneDNN": calls(onednn_convolution)} if onednn.library() else {}
+    return ways | ({"oneDNN, bfloat16": calls(onednn_convolution, BFLOAT16)} if onednn.has_bfloat16() else {})
 
 
 def table(title, cases, rounds):

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autostrategy.kernels.dropout import hash_keys, is_kept
-from autostrategy.kernels.jit.declare import Draws, In2, Out1, Out2, Strided4, helper, inline, kernel
+from autostrategy.kernels.jit.declare import Draws, In2, Out2, Part, Strided4, Work, helper, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, store
 from autostrategy.kernels.row_steps import copy_row, dot, largest, normalize, pull_back
-from autostrategy.kernels.threads import by_rows, scratch, spread
+from autostrategy.kernels.threads import Split, by_rows, split
 from autostrategy.kernels.tiles import pack, pack_transposed, padded, product
 from autostrategy.kernels.views import FLOAT32, rows, shaped, strided, writable
 from autostrategy.kernels.windows import fill
@@ -53,7 +53,7 @@ class Scoring(NamedTuple):
 def attention(out: np.ndarray, lse: np.ndarray, q: np.ndarray, k: np.ndarray, v: np.ndarray, scoring: Scoring) -> None:
     """out = softmax(scores) @ v, and lse [batch, heads, queries] each row's log-sum-exp."""
     writable(out)
-    _run(_attention, [q], [k], [v], [out], lse, scoring, lambda: [])
+    _run(_attention, [q], [k], [v], [out], lse, scoring, _heads(q, k))
 
 
 def attention_grad(
@@ -70,20 +70,23 @@ def attention_grad(
 ) -> None:
     """The gradients of `attention`. Whole rows of probabilities are rebuilt from `lse`, so its result is not needed."""
     writable(dq, dk, dv)
+    parts, scores = _heads(q, k), (*q.shape[:3], k.shape[2])
     # Heads share the mask, so each thread sums its gradient apart.
-    parts = _run(
-        _attention_grad,
-        [q, dq],
-        [k, dk],
-        [v, dv],
-        [dout],
-        lse,
-        scoring,
-        lambda: [None if dmask is None else np.zeros(dmask.shape, FLOAT32)],
-    )
+    sums = np.zeros((parts.parts, *(() if dmask is None else dmask.shape)), FLOAT32)
+    trained = _like_scores(None if dmask is None else sums[0], scores), sums[0].size
+    _run(_attention_grad, [q, dq], [k, dk], [v, dv], [dout], lse, scoring, parts, *trained)
     if dmask is not None:
         with np.errstate(all="ignore"):
-            dmask[...] = sum(own for (own,) in parts)
+            dmask[...] = sums.sum(0)
+
+
+def _heads(q: np.ndarray, k: np.ndarray) -> Split:
+    """Those of the whole batch. One thread has all that share their keys."""
+    return split(q.shape[0] * q.shape[1], q.size * k.shape[2] // 16, max(q.shape[1] // max(k.shape[1], 1), 1))
+
+
+def _like_scores(array: np.ndarray | None, scores: tuple[int, ...]) -> Strided4:
+    return _ABSENT if array is None else strided(np.broadcast_to(array, scores), *scores)
 
 
 def _run(
@@ -94,9 +97,8 @@ def _run(
     like_out: list[np.ndarray],
     lse: np.ndarray,
     scoring: Scoring,
-    make_sums: Callable[[], list[Any]],
-) -> list[list[Any]]:
-    """Check the shapes, and spread the heads of the whole batch over the threads. Returns the sums of each."""
+    *more: Any,
+) -> None:
     batch, heads, queries, dim = like_q[0].shape
     kv_heads, keys, v_dim = like_v[0].shape[1:]
     group = heads // kv_heads if kv_heads else 1
@@ -107,23 +109,13 @@ def _run(
     shapes = [(heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, v_dim), (heads, queries, v_dim)]
     kinds = zip((like_q, like_k, like_v, like_out), shapes)
     arrays = [strided(array, batch, *shape) for kind, shape in kinds for array in kind]
-    scores = (batch, heads, queries, keys)
-
-    def like_scores(array: np.ndarray | None) -> Strided4:
-        return _ABSENT if array is None else strided(np.broadcast_to(array, scores), *scores)
-
-    arrays += map(like_scores, (np.zeros(keys, np.float32) if scoring.mask is None else scoring.mask, scoring.shown))
+    masks = np.zeros(keys, np.float32) if scoring.mask is None else scoring.mask, scoring.shown
+    arrays += (_like_scores(mask, (batch, heads, queries, keys)) for mask in masks)
     lse = shaped(lse, batch * heads, queries)
     size = (max(dim, v_dim) + LANES) * (5 * (keys + LANES) + 4 * _QUERIES) + (2 * _QUERIES + 1) * (keys + 2 * LANES)
     draws = hash_keys(scoring.seed, scoring.rate) if scoring.rate else (0, 0, 0)
     numbers = heads, group, keys, dim, v_dim, scoring.scale, draws, 1 / (1 - scoring.rate)
-
-    def task(start: int, stop: int) -> list[Any]:
-        sums = make_sums()
-        function(*arrays, *map(like_scores, sums), lse[start:stop], scratch(size), start, *numbers)
-        return sums
-
-    return spread(task, batch * heads, lse.size * keys * dim // 16, max(group, 1))
+    function(*arrays, lse, size, *numbers, *more)
 
 
 @kernel
@@ -251,8 +243,7 @@ def _attention(
     masks: Strided4,
     showns: Strided4,
     lse: Out2,
-    work: Out1,
-    first: int,
+    work: Work,
     heads: int,
     group: int,
     keys: int,
@@ -261,13 +252,14 @@ def _attention(
     scale: float,
     draws: Draws,
     factor: float,
+    part: Part,
 ) -> None:
     queries, slot = lse.shape[1], padded(max(dim, v_dim)) * padded(keys)
     k_turned, v_packed = at(work, 0), at(work, slot)
     p = (at(work, 2 * slot), padded(keys) + LANES)
     factors, reach = _row(p, _QUERIES), np.float32(0)
     own = (_row(p, _QUERIES + 1), padded(max(dim, v_dim)))  # the queries, and then their results
-    for h in range(first, first + len(lse)):
+    for h in range(part[0], part[1]):
         kv, kv_heads = h // group, heads // group
         q, k, v = _head(qs, h, heads), _head(ks, kv, kv_heads), _head(vs, kv, kv_heads)
         out, mask, shown = _head(outs, h, heads), _head(masks, h, heads), _head(showns, h, heads)
@@ -284,7 +276,7 @@ def _attention(
             _scores(p, own, own_keys, _from(mask, i, low), _from(shown, i, low), showns[4] != 0, count, seen, scale)
             for r in range(count):
                 top = largest(_row(p, r), seen)
-                lse[h - first, i + r] = top + np.log(normalize(_row(p, r), _row(p, r), seen, top))
+                lse[h, i + r] = top + np.log(normalize(_row(p, r), _row(p, r), seen, top))
                 if draws[2]:
                     _draw(factors, seen, (h * queries + i + r) * keys + low, draws, factor)
                     _times(_row(p, r), factors, seen)
@@ -317,10 +309,8 @@ def _attention_grad(
     douts: Strided4,
     masks: Strided4,
     showns: Strided4,
-    dmasks: Strided4,
     lse: In2,
-    work: Out1,
-    first: int,
+    work: Work,
     heads: int,
     group: int,
     keys: int,
@@ -329,7 +319,11 @@ def _attention_grad(
     scale: float,
     draws: Draws,
     factor: float,
+    part: Part,
+    dmasks: Strided4,
+    dmask_size: int,
 ) -> None:
+    dmasks = (at(dmasks[0], part[2] * dmask_size), dmasks[1], dmasks[2], dmasks[3], dmasks[4])
     queries, slot = lse.shape[1], padded(max(dim, v_dim)) * padded(keys)
     k_turned, v_turned, k_packed = at(work, 0), at(work, slot), at(work, 2 * slot)
     dk, dv = (at(work, 3 * slot), padded(dim)), (at(work, 4 * slot), padded(v_dim))
@@ -340,11 +334,11 @@ def _attention_grad(
     q_rows, dq_rows = (at(panels, _QUERIES * width), width), (at(panels, 2 * _QUERIES * width), width)
     dout_rows = (at(panels, 3 * _QUERIES * width), width)
     is_cut, is_trained = showns[4] != 0, dmasks[4] != 0
-    for h in range(first, first + len(lse)):
+    for h in range(part[0], part[1]):
         kv, kv_heads = h // group, heads // group
         q, k, v = _head(qs, h, heads), _head(ks, kv, kv_heads), _head(vs, kv, kv_heads)
         mask, shown, dmask = _head(masks, h, heads), _head(showns, h, heads), _head(dmasks, h, heads)
-        dq, dout, shifts = _head(dqs, h, heads), _head(douts, h, heads), at(lse, (h - first) * queries)
+        dq, dout, shifts = _head(dqs, h, heads), _head(douts, h, heads), at(lse, h * queries)
         if h % group == 0:
             pack_transposed(k_turned, k[0], k[1], dim, keys)
             pack_transposed(v_turned, v[0], v[1], v_dim, keys)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.casts import as_type
-from autostrategy.kernels.jit.declare import In2, Out1, Out2, inline, kernel
+from autostrategy.kernels.jit.declare import In2, Out1, Out2, Part, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.nonlinearities import Activation, activated, slope
 from autostrategy.kernels.row_steps import mean_square, row_sum
-from autostrategy.kernels.threads import spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.views import planes, rows, shaped
 
 _ABSENT = np.empty((0, 0), np.float32)
@@ -18,7 +18,7 @@ _ABSENT = np.empty((0, 0), np.float32)
 def statistics(mean: np.ndarray, variance: np.ndarray, x: np.ndarray) -> None:
     """Each channel's mean and biased variance."""
     arrays = shaped(mean, x.shape[1]), shaped(variance, x.shape[1]), *planes(x)
-    spread(lambda start, stop: _statistics(*arrays, start, stop), x.shape[1], 2 * x.size)
+    _statistics(*arrays, split(x.shape[1], 2 * x.size))
 
 
 def normalize(
@@ -34,7 +34,7 @@ def normalize(
 ) -> None:
     """out = activation((x - mean) / sqrt(variance + epsilon) * scale + bias + residual)."""
     arrays, terms = _planes(x, out, residual), _terms(x, mean, variance, scale, bias, epsilon)
-    spread(lambda start, stop: _normalize(*arrays, terms, start, stop, *activation), len(arrays[0]), 2 * x.size)
+    _normalize(*arrays, terms, split(len(arrays[0]), 2 * x.size), *activation)
 
 
 def normalize_grad(
@@ -57,11 +57,7 @@ def normalize_grad(
     arrays = _planes(x, dx, dx if dresidual is None else dresidual, residual, dy)
     terms = _terms(x, mean, variance, scale, bias, epsilon)
     sums = [np.empty(len(terms), np.float32) if each is None else shaped(each, len(terms)) for each in (dscale, dbias)]
-    spread(
-        lambda start, stop: _normalize_grad(*arrays, *sums, terms, start, stop, frozen, *activation),
-        len(terms),
-        4 * x.size,
-    )
+    _normalize_grad(*arrays, *sums, terms, split(len(terms), 4 * x.size), frozen, *activation)
 
 
 def _planes(x: np.ndarray, *others: np.ndarray | None) -> list[np.ndarray]:
@@ -87,9 +83,9 @@ def _terms(
 
 
 @kernel
-def _statistics(mean: Out1, variance: Out1, x: In2, start: int, stop: int) -> None:
+def _statistics(mean: Out1, variance: Out1, x: In2, part: Part) -> None:
     n, samples = x.shape[1], len(x) // len(mean)
-    for channel in range(start, stop):
+    for channel in range(part[0], part[1]):
         # Each plane is read twice while it is in the cache, and the planes are joined in float64.
         centres = squares = 0.0
         for plane in range(channel, len(x), len(mean)):
@@ -108,10 +104,8 @@ def _before_activation(centred: Vector, terms: Pointer, residual: In2, start: in
 
 
 @kernel
-def _normalize(
-    x: In2, out: Out2, residual: In2, terms: In2, start: int, stop: int, number: int, a: float, b: float
-) -> None:
-    n = x.shape[1]
+def _normalize(x: In2, out: Out2, residual: In2, terms: In2, part: Part, number: int, a: float, b: float) -> None:
+    n, (start, stop, _) = x.shape[1], part
     for plane in range(start, stop):
         own = at(terms, plane % len(terms) * 4)
         for i in range(plane * n, (plane + 1) * n, LANES):  # the next plane overwrites what reaches into it
@@ -138,8 +132,7 @@ def _normalize_grad(
     dscale: Out1,
     dbias: Out1,
     terms: In2,
-    start: int,
-    stop: int,
+    part: Part,
     frozen: bool,
     number: int,
     a: float,
@@ -147,7 +140,7 @@ def _normalize_grad(
 ) -> None:
     """`dinner` is written before `dx`, and may be the same array."""
     n, channels = x.shape[1], len(terms)
-    for channel in range(start, stop):
+    for channel in range(part[0], part[1]):
         own, total, along = at(terms, channel * 4), 0.0, 0.0
         for plane in range(channel, len(x), channels):
             sums = products = splat(0)

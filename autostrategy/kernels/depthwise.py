@@ -7,9 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from autostrategy.kernels.casts import as_type
-from autostrategy.kernels.jit.declare import Geometry, In2, Offsets, Out1, Out2, inline, kernel
+from autostrategy.kernels.jit.declare import Geometry, In2, Offsets, Out2, Part, Work, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, element, lane_sum, load, splat, store
-from autostrategy.kernels.threads import scratch, spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.views import planes, shaped
 from autostrategy.kernels.windows import RUN, SLACK, Window, fill, frame_for, from_frame, from_pitch, to_frame, to_pitch
 
@@ -27,12 +27,10 @@ def depthwise_weight_grad(dw: np.ndarray, x: np.ndarray, dy: np.ndarray, window:
     geometry = window.over(x, dy, dw.shape[2:])
     pitch, phase, size, offsets = frame_for(geometry)
     arrays = shaped(dw, x.shape[1], len(offsets)), *planes(x, dy)
-
-    def task(start: int, stop: int) -> None:
-        work = scratch(size + phase + SLACK + LANES * len(offsets))
-        _weight_grad(*arrays, work, start, stop, beta, pitch, phase, size, offsets, geometry)
-
-    spread(task, len(dw), x.size + dy.size * len(offsets) // 4)
+    parts = split(len(dw), x.size + dy.size * len(offsets) // 4)
+    _weight_grad(
+        *arrays, size + phase + SLACK + LANES * len(offsets), parts, beta, pitch, phase, size, offsets, geometry
+    )
 
 
 def _by_planes(
@@ -40,12 +38,8 @@ def _by_planes(
 ) -> None:
     frame = frame_for(geometry)
     filters, (results, images) = as_type(shaped(w, len(w), len(frame.offsets))), planes(out, x)
-
-    def task(start: int, stop: int) -> None:
-        work = scratch(frame.size + 2 * frame.phase + SLACK)
-        function(results[start:stop], images[start:stop], filters, work, start, *frame, geometry)
-
-    spread(task, len(results), (x.size + out.size) * (1 + len(frame.offsets) // 8))
+    parts = split(len(results), (x.size + out.size) * (1 + len(frame.offsets) // 8))
+    function(results, images, filters, frame.size + 2 * frame.phase + SLACK, parts, *frame, geometry)
 
 
 @inline
@@ -78,8 +72,8 @@ def _depthwise(
     out: Out2,
     x: In2,
     w: In2,
-    work: Out1,
-    first: int,
+    work: Work,
+    part: Part,
     pitch: int,
     phase: int,
     size: int,
@@ -88,9 +82,9 @@ def _depthwise(
 ) -> None:
     frame, wide, length = at(work, 0), at(work, size), (geometry[2] - 1) * pitch + geometry[3]
     fill(frame, size, 0)
-    for plane in range(len(x)):
+    for plane in range(part[0], part[1]):
         to_frame(frame, at(x, plane * x.shape[1]), pitch, phase, geometry, np.float32(0))
-        _weighted_runs(wide, length, frame, 1, at(w, (first + plane) % len(w) * len(offsets)), offsets, 0, size)
+        _weighted_runs(wide, length, frame, 1, at(w, plane % len(w) * len(offsets)), offsets, 0, size)
         from_pitch(at(out, plane * out.shape[1]), wide, pitch, geometry)
 
 
@@ -99,8 +93,8 @@ def _input_grad(
     dx: Out2,
     dy: In2,
     w: In2,
-    work: Out1,
-    first: int,
+    work: Work,
+    part: Part,
     pitch: int,
     phase: int,
     size: int,
@@ -109,9 +103,9 @@ def _input_grad(
 ) -> None:
     frame, wide = at(work, 0), at(work, size + phase)  # the taps reach back before its start
     fill(at(work, size), 2 * phase + SLACK, 0)
-    for plane in range(len(dx)):
+    for plane in range(part[0], part[1]):
         to_pitch(wide, at(dy, plane * dy.shape[1]), pitch, geometry)
-        weights = at(w, (first + plane) % len(w) * len(offsets))
+        weights = at(w, plane % len(w) * len(offsets))
         for low in range(0, size - SLACK, phase):
             _weighted_runs(at(frame, low), phase, wide, -1, weights, offsets, low, low + phase)
         from_frame(at(dx, plane * dx.shape[1]), frame, pitch, phase, geometry)
@@ -122,9 +116,8 @@ def _weight_grad(
     dw: Out2,
     x: In2,
     dy: In2,
-    work: Out1,
-    start: int,
-    stop: int,
+    work: Work,
+    part: Part,
     beta: float,
     pitch: int,
     phase: int,
@@ -135,7 +128,7 @@ def _weight_grad(
     frame, wide, sums = at(work, 0), at(work, size), at(work, size + phase + SLACK)
     length = (geometry[2] - 1) * pitch + geometry[3]
     fill(frame, size + phase + SLACK, 0)
-    for channel in range(start, stop):
+    for channel in range(part[0], part[1]):
         fill(sums, LANES * len(offsets), 0)
         for plane in range(channel, len(x), len(dw)):
             to_frame(frame, at(x, plane * x.shape[1]), pitch, phase, geometry, np.float32(0))

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit.declare import In1, Out1, inline, kernel
-from autostrategy.kernels.jit.vector import element
-from autostrategy.kernels.threads import spread
+from autostrategy.kernels.jit.declare import In1, Out1, Part, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, at, element
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.views import flat
 
 
@@ -19,12 +19,7 @@ def hash_keys(seed: int, rate: float) -> tuple[int, int, int]:
 def dropout(out: np.ndarray, x: np.ndarray, seed: int, rate: float, factor: float) -> None:
     """out = x * factor, but x * 0 with probability `rate`. Applied to a gradient, it is its own gradient."""
     out, x = flat(out, x)
-    first, second, threshold = hash_keys(seed, rate)
-
-    def task(start: int, stop: int) -> None:
-        _dropout(out[start:stop], x[start:stop], first + start, second, threshold, factor)
-
-    spread(task, len(x), 2 * len(x))
+    _dropout(out, x, *hash_keys(seed, rate), factor, split(len(x), 2 * len(x), LANES))
 
 
 @inline
@@ -40,6 +35,7 @@ def is_kept(position: int, key: int, threshold: int) -> np.bool_:
 
 
 @kernel
-def _dropout(out: Out1, x: In1, first: int, key: int, threshold: int, factor: float) -> None:
-    for i in range(len(x)):
-        out[i] = element(x, i) * (factor if is_kept(first + i, key, threshold) else np.float32(0))
+def _dropout(out: Out1, x: In1, first: int, key: int, threshold: int, factor: float, part: Part) -> None:
+    own, given = at(out, part[0]), at(x, part[0])
+    for i in range(part[1] - part[0]):
+        own[i] = element(given, i) * (factor if is_kept(first + part[0] + i, key, threshold) else np.float32(0))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from autostrategy.kernels.casts import summing
-from autostrategy.kernels.jit.declare import In2, Labels, Offsets, Out1, Out2, kernel
+from autostrategy.kernels.jit.declare import In2, Labels, Offsets, Out1, Out2, Part, kernel
 from autostrategy.kernels.jit.vector import LANES, at, load, splat, store
-from autostrategy.kernels.threads import spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.views import rows, shaped
 
 
@@ -15,7 +15,7 @@ def column_sum(out: np.ndarray, g: np.ndarray, beta: float = 0.0) -> None:
     """out = beta * out + the sum of `g` over all axes but its last. With beta 0, `out` is not read."""
     (g,) = rows(g)
     with summing(shaped(out, g.shape[1]), bool(beta)) as sums:
-        spread(lambda start, stop: _column_sum(sums, g, beta, start, stop), len(sums), g.size, LANES)
+        _column_sum(sums, g, beta, split(len(sums), g.size, LANES))
 
 
 def add_rows(table: np.ndarray, ids: np.ndarray, g: np.ndarray, skipped: int = -1) -> None:
@@ -43,8 +43,8 @@ def _add_rows(table: Out2, ids: Labels, order: Offsets, g: In2, skipped: int) ->
 
 
 @kernel
-def _column_sum(out: Out1, g: In2, beta: float, start: int, stop: int) -> None:
-    count, width = g.shape
+def _column_sum(out: Out1, g: In2, beta: float, part: Part) -> None:
+    (count, width), (start, stop, _) = g.shape, part
     for j in range(start, stop, LANES):
         store(out, j, stop, beta * load(out, j, stop) if beta else splat(0))
     for first in range(0, count, 8):

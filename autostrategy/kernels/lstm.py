@@ -11,9 +11,9 @@ import numpy as np
 from autostrategy.kernels.blas import gemm
 from autostrategy.kernels.casts import as_type, summing
 from autostrategy.kernels.elementary import sigmoid
-from autostrategy.kernels.jit.declare import In2, Out1, Out2, inline, kernel
+from autostrategy.kernels.jit.declare import In2, Out2, Part, Work, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, load, store
-from autostrategy.kernels.threads import scratch, spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.tiles import pack, pack_transposed, product
 from autostrategy.kernels.views import rows, shaped
 
@@ -35,7 +35,7 @@ def lstm(
     wide = [shaped(each, steps * batch, 4 * size) for each in (gates, given)]
     with summing(y) as states:  # each step multiplies the one before
         arrays = *rows(states, cells), *wide, *state, shaped(w, 4 * size, size)
-        spread(lambda start, stop: _lstm(*arrays, _panels(w), start, stop, reverse), batch, gates.size * size // 16)
+        _lstm(*arrays, _panels(w), split(batch, gates.size * size // 16), reverse)
     last_cell[...] = cells[0 if reverse else -1]
 
 
@@ -57,8 +57,7 @@ def lstm_grad(
         state = [shaped(each, batch, size) for each in (dhidden, dcell, as_type(cell))]
         wide = [shaped(each, steps * batch, 4 * size) for each in (dgates, gates)]
         arrays = *wide, *state, *rows(cells, np.zeros_like(cells) if dy is None else dy), shaped(w, 4 * size, size)
-        work = gates.size * size // 16
-        spread(lambda start, stop: _lstm_grad(*arrays, _panels(w), start, stop, reverse), batch, work)
+        _lstm_grad(*arrays, _panels(w), split(batch, gates.size * size // 16), reverse)
 
 
 def lstm_weight_grad(
@@ -70,8 +69,8 @@ def lstm_weight_grad(
         gemm(sums, rows(dgates[later])[0], rows(y[earlier])[0], trans_a=True, beta=1.0)
 
 
-def _panels(w: np.ndarray) -> np.ndarray:
-    return scratch((len(w) + LANES) * (w.shape[1] + LANES))
+def _panels(w: np.ndarray) -> int:
+    return (len(w) + LANES) * (w.shape[1] + LANES)
 
 
 @inline
@@ -94,18 +93,17 @@ def _lstm(
     hidden: In2,
     cell: In2,
     w: In2,
-    panels: Out1,
-    start: int,
-    stop: int,
+    panels: Work,
+    part: Part,
     reverse: bool,
 ) -> None:
-    batch, size = hidden.shape
-    pack_transposed(at(panels, 0), at(w, 0), size, size, 4 * size)
+    (batch, size), (start, stop, _) = hidden.shape, part
+    pack_transposed(panels, at(w, 0), size, size, 4 * size)
     h, c = at(hidden, start * size), at(cell, start * size)
     for step in range(0, len(y), batch):
         first = ((len(y) - batch - step if reverse else step) + start) * size
         sizes = (stop - start, 4 * size, size)
-        product((at(gates, 4 * first), 4 * size), (h, size, 1), (at(panels, 0), size), sizes, 0)
+        product((at(gates, 4 * first), 4 * size), (h, size, 1), (panels, size), sizes, 0)
         for row in range(0, (stop - start) * size, size):
             own, other = at(gates, 4 * (first + row)), at(given, 4 * (first + row))
             for j in range(0, size, LANES):
@@ -133,13 +131,12 @@ def _lstm_grad(
     cells: In2,
     dy: In2,
     w: In2,
-    panels: Out1,
-    start: int,
-    stop: int,
+    panels: Work,
+    part: Part,
     reverse: bool,
 ) -> None:
-    batch, size = cell.shape
-    pack(at(panels, 0), at(w, 0), size, 4 * size, size)
+    (batch, size), (start, stop, _) = cell.shape, part
+    pack(panels, at(w, 0), size, 4 * size, size)
     dh, dc = at(dhidden, start * size), at(dcell, start * size)
     for step in range(len(dy) - batch, -1, -batch):
         first = ((len(dy) - batch - step if reverse else step) + start) * size
@@ -158,4 +155,4 @@ def _lstm_grad(
                 store(at(grads, 3 * size), j, size, outer * squashed * emit * (1 - emit))
                 store(at(dc, row), j, size, inner * keep)
         left, sizes = (at(dgates, 4 * first), 4 * size, 1), (stop - start, size, 4 * size)
-        product((dh, size), left, (at(panels, 0), 4 * size), sizes, 0)
+        product((dh, size), left, (panels, 4 * size), sizes, 0)

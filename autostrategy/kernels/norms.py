@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 
 from autostrategy.kernels.casts import as_type
-from autostrategy.kernels.jit.declare import In1, In2, Out1, Out2, kernel
+from autostrategy.kernels.jit.declare import In1, In2, Out1, Out2, Part, kernel
 from autostrategy.kernels.jit.vector import LANES, at, lane_sum, load, load_or, splat, store
 from autostrategy.kernels.row_steps import mean_square, row_sum
-from autostrategy.kernels.threads import by_rows
+from autostrategy.kernels.threads import by_rows, split
 from autostrategy.kernels.views import rows, shaped
 
 
@@ -76,17 +76,12 @@ def _weights(given: np.ndarray | None, width: int, neutral: float) -> np.ndarray
 def _with_column_sums(
     function: Callable[..., None], sums: list[np.ndarray | None], arrays: list[np.ndarray], *shared: object
 ) -> None:
-    """Run a kernel that adds to its first arguments. Each thread gets its own, summed in order."""
-    width = arrays[0].shape[1]
-
-    def task(*args: object) -> np.ndarray:
-        partial = np.zeros((len(sums), width), np.float32)
-        function(*partial, *args)
-        return partial
-
-    first, *others = by_rows(task, arrays, *shared)
+    """Run a kernel that adds to its first arguments. They have a row for each thread, and those are summed in order."""
+    count, width = arrays[0].shape
+    parts = split(count, 3 * count * width)
+    function(*(partial := np.zeros((len(sums), parts.parts, width), np.float32)), *arrays, *shared, parts)
     with np.errstate(all="ignore"):
-        totals = sum(others, first)
+        totals = partial.sum(1)
         for target, total in zip(sums, totals):
             if target is not None:
                 shaped(target, width)[:] = total
@@ -109,10 +104,20 @@ def _layer_norm(out: Out2, mean: Out1, variance: Out1, x: In2, scale: In1, bias:
 
 @kernel
 def _layer_norm_grad(
-    dscale: Out1, dbias: Out1, dx: Out2, x: In2, mean: In1, variance: In1, dy: In2, scale: In1, eps: float
+    dscales: Out2,
+    dbiases: Out2,
+    dx: Out2,
+    x: In2,
+    mean: In1,
+    variance: In1,
+    dy: In2,
+    scale: In1,
+    eps: float,
+    part: Part,
 ) -> None:
-    count, n = x.shape
-    for i in range(count):
+    n = x.shape[1]
+    dscale, dbias = at(dscales, part[2] * n), at(dbiases, part[2] * n)
+    for i in range(part[0], part[1]):
         row, grads = at(x, i * n), at(dy, i * n)
         centre, inverse = mean[i], np.float32(1) / np.sqrt(variance[i] + eps)
         total = along = splat(0)
@@ -141,9 +146,10 @@ def _rms_norm(out: Out2, inv_rms: Out1, x: In2, scale: In1, eps: float) -> None:
 
 
 @kernel
-def _rms_norm_grad(dscale: Out1, dx: Out2, x: In2, inv_rms: In1, dy: In2, scale: In1) -> None:
-    count, n = x.shape
-    for i in range(count):
+def _rms_norm_grad(dscales: Out2, dx: Out2, x: In2, inv_rms: In1, dy: In2, scale: In1, part: Part) -> None:
+    n = x.shape[1]
+    dscale = at(dscales, part[2] * n)
+    for i in range(part[0], part[1]):
         row, grads, inverse = at(x, i * n), at(dy, i * n), inv_rms[i]
         along = splat(0)
         for j in range(0, n, LANES):

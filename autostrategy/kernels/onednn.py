@@ -1,4 +1,4 @@
-"""The matmul of the oneDNN that Paddle ships, through its C interface. It has the bfloat16 instructions and AMX."""
+"""The C interface of the oneDNN that Paddle ships, and its matmul. It has the bfloat16 instructions and AMX."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_void_p
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,12 +18,14 @@ from autostrategy.kernels.jit.declare import Strided2
 from autostrategy.kernels.threads import scratch
 from autostrategy.kernels.views import BFLOAT16, FLOAT32, address
 
+T = TypeVar("T")
+
 # The numbers of dnnl_types.h.
-_TYPES = {BFLOAT16: 2, FLOAT32: 3}
+TYPES = {BFLOAT16: 2, FLOAT32: 3}
 _CPU, _IN_ORDER, _USER_SCRATCHPAD, _QUERY_ARGUMENT, _UNIMPLEMENTED, _AVX512_BFLOAT16 = 1, 1, 1, 255, 3, 0xE7
 SOURCE, WEIGHTS, BIAS, RESULT, _SCRATCHPAD = 1, 33, 41, 17, 80
 
-_KEPT = 256  # primitives for each thread; a model has a few dozen for one shape of the batch
+_KEPT = 512  # primitives for each thread; a model has a few dozen for one shape of the batch
 _local = threading.local()
 
 
@@ -66,7 +68,7 @@ def sizes(numbers: Sequence[int]) -> Any:
 
 
 def layout(owner: ExitStack, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> c_void_p:
-    given = len(shape), sizes(shape), _TYPES[dtype], sizes(strides)
+    given = len(shape), sizes(shape), TYPES[dtype], sizes(strides)
     return create(owner, "memory_desc", *given, by="memory_desc_create_with_strides")
 
 
@@ -104,24 +106,29 @@ class Primitive:
         self._stream = create(owner, "stream", engine(), _IN_ORDER)
         self._memories = [create(owner, "memory", each, engine(), None) for each in self.layouts]
         self._arguments = (_Argument * len(numbers))(*zip(numbers, self._memories))
-        self._floats = library().dnnl_memory_desc_get_size(self.layouts[-1]) // 4
-        weakref.finalize(self, owner.pop_all().close).atexit = False
+        *self.bytes, self._scratchpad = map(library().dnnl_memory_desc_get_size, self.layouts)
+        weakref.finalize(self, owner.pop_all().close)
 
     def __call__(self, *addresses: int) -> None:
-        for memory, start in zip(self._memories, (*addresses, address(scratch(self._floats))), strict=True):
+        for memory, start in zip(self._memories, (*addresses, scratch(self._scratchpad // 4)), strict=True):
             call("memory_set_data_handle", memory, c_void_p(start))
         call("primitive_execute", self._handle, self._stream, len(self._memories), self._arguments)
         call("stream_wait", self._stream)
+
+
+def remembered(make: Callable[..., T], *args: Any) -> T:
+    """make(*args), once for each thread."""
+    if not hasattr(_local, "made"):
+        _local.made = functools.lru_cache(_KEPT)(lambda make, *args: make(*args))
+    return _local.made(make, *args)
 
 
 def matmul(
     c: Strided2, a: Strided2, b: Strided2, bias: np.ndarray, rows: int, columns: int, depth: int, beta: float
 ) -> bool:
     """c = a @ b + beta * c + bias, on the calling thread, with sums in float32. Returns whether the library could."""
-    if not hasattr(_local, "matmuls"):
-        _local.matmuls = functools.lru_cache(_KEPT)(_matmul)
     with alone():
-        if (primitive := _local.matmuls(c[1:], a[1:], b[1:], len(bias) > 0, rows, columns, depth, beta)) is None:
+        if (primitive := remembered(_matmul, c[1:], a[1:], b[1:], len(bias) > 0, rows, columns, depth, beta)) is None:
             return False
         primitive(a[0], b[0], c[0], *[address(bias)] * (len(bias) > 0))
     return True

@@ -8,10 +8,10 @@ import numpy as np
 
 from autostrategy.kernels.casts import as_type, summing
 from autostrategy.kernels.depthwise import depthwise, depthwise_input_grad
-from autostrategy.kernels.jit.declare import Geometry, In1, In2, Offsets, Out1, Out2, kernel
+from autostrategy.kernels.jit.declare import Geometry, In1, In2, Offsets, Out1, Out2, Work, kernel
 from autostrategy.kernels.jit.vector import LANES, at, if_less, load, splat, store
 from autostrategy.kernels.row_steps import row_sum
-from autostrategy.kernels.threads import by_rows, scratch
+from autostrategy.kernels.threads import by_rows
 from autostrategy.kernels.views import planes, shaped
 from autostrategy.kernels.windows import SLACK, Window, fill, frame_for, from_frame, from_pitch, to_frame, to_pitch
 
@@ -31,7 +31,7 @@ def max_pool_grad(
 
 def _framed(function: Callable[..., None], arrays: list[np.ndarray], geometry: Geometry) -> None:
     frame = frame_for(geometry)
-    by_rows(lambda *own: function(*own, scratch(2 * (frame.size + frame.phase + SLACK)), *frame, geometry), arrays)
+    by_rows(function, arrays, 2 * (frame.size + frame.phase + SLACK), *frame, geometry)
 
 
 def average_pool(out: np.ndarray, x: np.ndarray, taps: tuple[int, int], window: Window, exclusive: bool) -> None:
@@ -81,7 +81,7 @@ def _plane_mean_grad(dx: Out2, dy: In1) -> None:
 
 @kernel
 def _max_pool(
-    out: Out2, x: In2, work: Out1, pitch: int, phase: int, size: int, offsets: Offsets, geometry: Geometry
+    out: Out2, x: In2, work: Work, pitch: int, phase: int, size: int, offsets: Offsets, geometry: Geometry
 ) -> None:
     frame, wide = at(work, 0), at(work, size)
     fill(frame, size, -np.inf)
@@ -102,7 +102,7 @@ def _max_pool_grad(
     x: In2,
     y: In2,
     dy: In2,
-    work: Out1,
+    work: Work,
     pitch: int,
     phase: int,
     size: int,

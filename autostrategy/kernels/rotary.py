@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.jit.declare import Strided4, inline, kernel
+from autostrategy.kernels.jit.declare import Part, Strided4, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, at, load, store
-from autostrategy.kernels.threads import spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.views import strided, writable
 
 Tables = tuple[np.ndarray, np.ndarray]
@@ -31,7 +31,7 @@ def _run(out: np.ndarray, x: np.ndarray, tables: tuple[np.ndarray, ...], sign: f
     half = (batch, middle, inner, width // 2)
     arrays = [strided(array, *half[:3], 2 * half[3]) for array in (out, x)]
     arrays += [strided(np.broadcast_to(table, half), *half) for table in tables]
-    spread(lambda start, stop: _rotate(*arrays, start, stop, *half[1:], sign), batch * middle, 2 * x.size)
+    _rotate(*arrays, split(batch * middle, 2 * x.size), *half[1:], sign)
 
 
 @inline
@@ -47,14 +47,13 @@ def _rotate(
     cos1: Strided4,
     sin0: Strided4,
     sin1: Strided4,
-    start: int,
-    stop: int,
+    part: Part,
     middle: int,
     inner: int,
     n: int,
     sign: float,
 ) -> None:
-    for index in range(start, stop):
+    for index in range(part[0], part[1]):
         i, j = index // middle, index % middle
         for k in range(inner):
             source, target = _row(x, i, j, k), _row(out, i, j, k)

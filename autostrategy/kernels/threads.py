@@ -1,83 +1,98 @@
-"""Spreads a kernel over threads. Slices depend on sizes and the thread count alone, never on timing."""
+"""How a kernel is divided among threads. The parts depend on sizes and the thread count alone, never on timing."""
 
 from __future__ import annotations
 
+import atexit
+import ctypes
 import os
+import struct
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-T = TypeVar("T")
+from autostrategy.kernels.jit.pool import ENTRY, Pool
 
-# Waking a thread takes about as long as one pass over this many elements.
-_GRAIN = 1 << 17
+# A part that touches fewer elements is over before another thread has fetched them.
+_GRAIN = 1 << 15
+LINE = 16  # floats in a cache line
 
 _count = 1
-_pool: ThreadPoolExecutor | None = None
+_pool = Pool(0)
 _local = threading.local()
 
 
 def set_threads(count: int) -> None:
     """Let each kernel use up to `count` threads, the caller's included. Call it while no kernel runs."""
-    global _count, _pool
     if count < 1:
         raise ValueError(f"kernels need at least 1 thread, not {count}")
-    # The old pool's threads end when it is collected.
-    _count, _pool = count, ThreadPoolExecutor(count - 1, "autostrategy-kernel") if count > 1 else None
+    _pool.close()
+    _start(count)
+
+
+def _start(count: int) -> None:
+    global _count, _pool
+    _count, _pool = count, Pool(count - 1)
 
 
 def get_threads() -> int:
     return _count
 
 
-def spread(task: Callable[[int, int], T], size: int, work: int, multiple: int = 1) -> list[T]:
-    """Run `task(start, stop)` on slices that cover `range(size)`, and return the results in order.
+class Split(NamedTuple):
+    """`range(size)` in nearly equal parts, which start at multiples of `multiple`."""
 
-    `work` is the whole job's cost in elements touched. Slices start at multiples of `multiple`. What a task spreads
-    in turn stays on its thread, as the others are taken.
-    """
-    parts = min(_count, size // multiple, work // _GRAIN)
-    if parts <= 1 or _pool is None or getattr(_local, "has_task", False):
-        return [task(0, size)]
-    cuts = [size * part // parts // multiple * multiple for part in range(parts)] + [size]
-    others = [_pool.submit(_as_task, task, start, stop) for start, stop in pairwise(cuts[1:])]
-    try:
-        first = _as_task(task, 0, cuts[1])
-    finally:
-        wait(others)  # they write to the caller's arrays, so they must not outlive an error
-    return [first] + [each.result() for each in others]
+    parts: int
+    size: int
+    multiple: int = 1
+
+    def start(self, index: int) -> int:
+        return self.size if index == self.parts else self.size * index // self.parts // self.multiple * self.multiple
 
 
-def _as_task(task: Callable[[int, int], T], start: int, stop: int) -> T:
-    _local.has_task = True
-    try:
-        return task(start, stop)
-    finally:
-        _local.has_task = False
+def split(size: int, work: int, multiple: int = 1) -> Split:
+    """`work` is the whole job's cost in elements touched."""
+    return Split(max(min(_count, size // multiple, work // _GRAIN), 1), size, multiple)
 
 
-def by_rows(kernel: Callable[..., T], arrays: Sequence[np.ndarray], *shared: Any) -> list[T]:
+def share(job: bytes, parts: int) -> int:
+    return _pool.share(job, parts)
+
+
+def by_rows(kernel: Callable[..., None], arrays: Sequence[np.ndarray], *shared: Any) -> None:
     """Run `kernel(*arrays, *shared)` on slices of the arrays' first axis."""
-    if _count == 1:
-        return [kernel(*arrays, *shared)]
-
-    def task(start: int, stop: int) -> T:
-        return kernel(*(array[start:stop] for array in arrays), *shared)
-
-    return spread(task, len(arrays[0]), sum(array.size for array in arrays))
+    rows = split(len(arrays[0]), arrays[0].size + arrays[-1].size, LINE if arrays[0].ndim == 1 else 1)
+    kernel(*arrays, *shared, sliced=len(arrays), rows=rows)
 
 
-def scratch(size: int) -> np.ndarray:
-    """At least `size` floats that belong to the calling thread and start on a cache line."""
-    if len(getattr(_local, "floats", ())) <= size:
-        block = np.empty(size + 32, np.float32)
-        _local.floats = block[-block.ctypes.data % 64 // 4 :]
-    return _local.floats
+def spread(task: Callable[[int, int], None], parts: Split) -> None:
+    """Run `task(start, stop)` for each part. It is for Python around a library's call, as a kernel divides itself."""
+    errors: list[BaseException] = []
+
+    def run(job: int, index: int) -> int:
+        try:
+            task(parts.start(index), parts.start(index + 1))
+        except BaseException as error:
+            errors.append(error)
+        return 0
+
+    if parts.parts == 1:
+        return task(0, parts.size)
+    entry = ENTRY(run)
+    share(struct.pack("Pq", ctypes.cast(entry, ctypes.c_void_p).value, parts.parts), parts.parts)
+    if errors:
+        raise errors.pop()
 
 
+def scratch(size: int) -> int:
+    """The address of `size` floats that belong to the calling thread and start on a cache line."""
+    if getattr(_local, "size", -1) < size:
+        _local.size, _local.floats = size, np.empty(size + 2 * LINE, np.float32)
+        _local.address = _local.floats.ctypes.data // (4 * LINE) * (4 * LINE) + 4 * LINE
+    return _local.address
+
+
+atexit.register(lambda: _pool.close())
 if hasattr(os, "register_at_fork"):  # a forked child inherits the pool but not its threads
-    os.register_at_fork(after_in_child=lambda: set_threads(_count))
+    os.register_at_fork(after_in_child=lambda: _start(_count))

@@ -6,9 +6,9 @@ import functools
 
 import numpy as np
 
-from autostrategy.kernels.jit.declare import Doubles, In1, Out1, inline, kernel
-from autostrategy.kernels.jit.vector import LANES, Vector, absolute, element, if_less, load, sqrt, store
-from autostrategy.kernels.threads import by_rows
+from autostrategy.kernels.jit.declare import Doubles, In1, Out1, Part, inline, kernel
+from autostrategy.kernels.jit.vector import LANES, Vector, absolute, at, element, if_less, load, sqrt, store
+from autostrategy.kernels.threads import by_rows, split
 from autostrategy.kernels.views import flat
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
@@ -16,13 +16,9 @@ _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
 
 def sum_of_squares(g: np.ndarray) -> float:
     """Summed in float64, so it is finite exactly when every element is."""
-
-    def part(values: np.ndarray) -> float:
-        total = np.empty(1)
-        _sum_of_squares(total, values)
-        return total.item()
-
-    return sum(by_rows(part, flat(g)))
+    parts = split(g.size, g.size, LANES)
+    _sum_of_squares(totals := np.empty(parts.parts), *flat(g), parts)
+    return sum(totals.tolist())
 
 
 def add_into(acc: np.ndarray, x: np.ndarray) -> None:
@@ -81,11 +77,11 @@ def _flush(state: Vector) -> Vector:
 
 
 @functools.partial(kernel, reorder_sums=True)
-def _sum_of_squares(out: Doubles, g: In1) -> None:
-    total = np.float64(0)
-    for i in range(len(g)):
-        total += np.float64(element(g, i)) * np.float64(element(g, i))
-    out[0] = total
+def _sum_of_squares(out: Doubles, g: In1, part: Part) -> None:
+    total, own = np.float64(0), at(g, part[0])
+    for i in range(part[1] - part[0]):
+        total += np.float64(element(own, i)) * np.float64(element(own, i))
+    out[part[2]] = total
 
 
 @kernel

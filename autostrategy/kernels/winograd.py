@@ -12,12 +12,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from autostrategy.kernels.casts import summing
-from autostrategy.kernels.jit.declare import In1, Out1, Strided4, Tiling, helper, inline, kernel
+from autostrategy.kernels.filter_grads import own_sums, summed
+from autostrategy.kernels.jit.declare import In1, Out1, Out2, Part, Strided4, Tiling, Work, helper, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, Pointer, Vector, at, load, splat, store
-from autostrategy.kernels.threads import scratch, spread
+from autostrategy.kernels.threads import split
 from autostrategy.kernels.tiles import pack_transposed, padded, product, unpack_transposed
-from autostrategy.kernels.update import add_into
 from autostrategy.kernels.views import FLOAT32, flat, strided, writable
 from autostrategy.kernels.windows import Window
 
@@ -68,39 +67,20 @@ def _convolve(out: np.ndarray, x: np.ndarray, w: np.ndarray, before: tuple[int, 
     (taps,), channels, filters = flat(w), x.shape[1], out.shape[1]
     block = np.empty(_POINTS * (channels * _whole(filters) + LANES) + LANES, FLOAT32)
     points = block[-block.ctypes.data % 64 // 4 :]
-
-    def transform(start: int, stop: int) -> None:
-        _filter_points(points, taps, scratch(9 * LANES * channels), channels, filters, is_reversed, start, stop)
-
-    spread(transform, filters, 4 * w.size, LANES)
+    _filter_points(
+        points, taps, 9 * LANES * channels, channels, filters, is_reversed, split(filters, 4 * w.size, LANES)
+    )
     tiling, rows, floats = _tiling(x, out, before, _ROWS)
     images = strided(out, len(x), *out.shape[1:]), strided(x, *x.shape)
-    work = x.size + out.size * (1 + channels // 8)
-    spread(lambda start, stop: _convolution(*images, points, scratch(floats), tiling, start, stop), rows, work)
+    _convolution(*images, points, floats, tiling, split(rows, x.size + out.size * (1 + channels // 8)))
 
 
 def convolution_weight_grad(dw: np.ndarray, x: np.ndarray, dy: np.ndarray, window: Window, beta: float = 0.0) -> None:
     """dw = beta * dw + the gradient. With beta 0, `dw` is not read."""
     tiling, rows, floats = _tiling(x, dy, window.before, _DEPTH)
     floats += _POINTS * (_CHANNELS * _FILTERS + LANES) + 9 * _CHANNELS * 2 * LANES
-    images, work = strided(x, *x.shape), x.size + dy.size * (1 + x.shape[1] // 8)
-
-    def run(total: np.ndarray, grads: np.ndarray, kept: float, start: int, stop: int) -> np.ndarray:
-        own = (grads.shape[1] if index == 3 else size for index, size in enumerate(tiling))
-        given = images, strided(grads, *grads.shape), scratch(floats), tuple(own)
-        _weight_grad(*flat(total), *given, kept, start, stop)
-        return total
-
-    def some_rows(start: int, stop: int) -> np.ndarray:
-        return run(np.empty_like(sums), dy, 0.0, start, stop) if start else run(sums, dy, beta, start, stop)
-
-    with summing(dw, bool(beta)) as sums:
-        # Each thread either transforms the whole image, or has a gradient of its own.
-        if 9 * len(dw) > 4 * dy.size // len(dw):
-            spread(lambda start, stop: run(sums[start:stop], dy[:, start:stop], beta, 0, rows), len(dw), work, LANES)
-        else:
-            for other in spread(some_rows, rows, work)[1:]:
-                add_into(sums, other)
+    images, work = (strided(x, *x.shape), strided(dy, *dy.shape)), x.size + dy.size * (1 + x.shape[1] // 8)
+    summed(_weight_grad, dw, beta, dw.size > 4 * x.size, rows, work, *images, floats, tiling)
 
 
 @inline
@@ -261,10 +241,10 @@ def _tap_column(taps: Pointer, step: int) -> Four:
 
 @kernel
 def _filter_points(
-    points: Out1, w: In1, work: Out1, channels: int, filters: int, is_reversed: bool, start: int, stop: int
+    points: Out1, w: In1, work: Work, channels: int, filters: int, is_reversed: bool, part: Part
 ) -> None:
     """For each point, a packed matrix of channels by filters."""
-    step, panel = channels * padded(filters) + LANES, at(work, 0)
+    step, panel, (start, stop, _) = channels * padded(filters) + LANES, work, part
     for first in range(start, stop, LANES):
         count = min(LANES, stop - first)
         if not is_reversed:
@@ -283,8 +263,8 @@ def _filter_points(
 
 
 @kernel
-def _convolution(y: Strided4, x: Strided4, taps: In1, work: Out1, tiling: Tiling, start: int, stop: int) -> None:
-    channels, filters, across, rows = tiling[0], tiling[3], tiling[9], tiling[10]
+def _convolution(y: Strided4, x: Strided4, taps: In1, work: Work, tiling: Tiling, part: Part) -> None:
+    channels, filters, across, rows, (start, stop, _) = tiling[0], tiling[3], tiling[9], tiling[10], part
     patches = _by_tile(at(work, 0), channels, rows * across)
     results = _by_tile(_after(patches), filters, rows * across)
     for first in range(start, stop, rows):
@@ -330,9 +310,20 @@ def _add_taps(dw: Pointer, stride: int, points: Points, channels: int, filters: 
 
 @kernel
 def _weight_grad(
-    dw: Out1, x: Strided4, dy: Strided4, work: Out1, tiling: Tiling, beta: float, start: int, stop: int
+    dw: Out1,
+    others: Out2,
+    x: Strided4,
+    dy: Strided4,
+    work: Work,
+    tiling: Tiling,
+    beta: float,
+    count: int,
+    by_filters: bool,
+    part: Part,
 ) -> None:
-    channels, filters, across, rows = tiling[0], tiling[3], tiling[9], tiling[10]
+    total, beta, (low, high), (start, stop) = own_sums(dw, others, beta, tiling[3], count, by_filters, part)
+    channels, filters, across, rows = tiling[0], high - low, tiling[9], tiling[10]
+    total, dy = at(total, low * channels * 9), (at(dy[0], low * dy[2]), dy[1], dy[2], dy[3], dy[4])
     depth = rows * across
     sums = (at(work, 0), _CHANNELS * _FILTERS + LANES, _FILTERS, LANES)
     patches = _by_tile(at(_after(sums), 9 * _CHANNELS * 2 * LANES), channels, depth)
@@ -340,7 +331,7 @@ def _weight_grad(
     for first in range(start, stop, rows):
         end = min(first + rows, stop)
         _transform(patches, x, tiling[:3], _after(grads), tiling, first, end, np.bool_(True))
-        _transform(grads, dy, tiling[3:6], _after(grads), tiling, first, end, np.bool_(False))
+        _transform(grads, dy, (filters, tiling[4], tiling[5]), _after(grads), tiling, first, end, np.bool_(False))
         for i in range(0, channels, _CHANNELS):
             for j in range(0, filters, _FILTERS):
                 height, width = min(_CHANNELS, channels - i), min(_FILTERS, filters - j)
@@ -350,4 +341,4 @@ def _weight_grad(
                     sizes = (height, padded(width), (end - first) * across)
                     product((at(sums[0], point * sums[1]), _FILTERS), left, right, sizes, 0)
                 kept = beta if first == start else np.float32(1)
-                _add_taps(at(dw, (j * channels + i) * 9), channels * 9, sums, height, width, kept)
+                _add_taps(at(total, (j * channels + i) * 9), channels * 9, sums, height, width, kept)

@@ -31,7 +31,7 @@ from autostrategy.backend import tensors
 from autostrategy.compiler.pass_manager import Context, new_pass
 from autostrategy.errors import ModelError
 from autostrategy.graph.analysis import flops
-from autostrategy.kernels import convolution, threads
+from autostrategy.kernels import threads, unfolding
 from autostrategy_passes.fusion import host
 from autostrategy_passes.fusion.kernel import borrowed
 
@@ -62,7 +62,7 @@ def encoder():
     ids=["gpt", "llama", "encoder", "convolutions"],
 )
 def test_models_train_as_in_eager_paddle(task, gone, monkeypatch):
-    monkeypatch.setattr(convolution, "_COLUMNS", 200)  # a few samples at a time
+    monkeypatch.setattr(unfolding, "_COLUMNS", 200)  # a few samples at a time
     found = kinds(assert_matches(task, merged(2, **FUSED), sizes=(8, 8)))
     assert [kind for kind in gone.split() if found[kind]] == []
 

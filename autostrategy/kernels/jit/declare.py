@@ -6,7 +6,6 @@ numba is imported only to compile. A process that finds the machine code on disk
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import inspect
 import struct
@@ -16,7 +15,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from autostrategy.kernels.jit import machine_code
-from autostrategy.kernels.jit.definitions import Array, Function, Helper, Parameter, Strided
+from autostrategy.kernels.jit.definitions import HEADER, PART, WORK, Array, Function, Helper, Parameter, Strided, layout
+from autostrategy.kernels.jit.pool import ENTRY
+from autostrategy.kernels.threads import LINE, Split, scratch, share
 from autostrategy.kernels.views import FLOAT_TYPES, address
 
 # C-contiguous arrays, by rank and by whether the kernel writes to them.
@@ -35,7 +36,15 @@ Geometry: TypeAlias = tuple[int, ...]
 # The channels, height and width of an image and of its result, the padding before, the rows and columns of tiles in a
 # sample, and the rows of tiles that are taken at once.
 Tiling: TypeAlias = tuple[int, ...]
+# A convolution's channels, filters and groups, the rows in a band, whether that may span samples, and whether it is
+# pointwise.
+Bands: TypeAlias = tuple[int, ...]
+Sizes: TypeAlias = tuple[int, int, int]  # the rows, columns and depth of a product
 Draws: TypeAlias = tuple[int, int, int]  # the keys and the threshold of a dropout
+# Python passes a `Split`. Each thread gets the start, the stop and the index of a part.
+Part: TypeAlias = tuple[int, ...]
+# Python passes a number of floats. Each part gets a pointer to as many of its own.
+Work: TypeAlias = Any
 
 _PARAMETERS: dict[str, Parameter] = {
     "In1": Array(1),
@@ -49,12 +58,16 @@ _PARAMETERS: dict[str, Parameter] = {
     "Strided4": Strided(4),
     "Geometry": 12,
     "Tiling": 11,
+    "Bands": 6,
+    "Sizes": 3,
     "Draws": 3,
+    "Part": PART,
+    "Work": WORK,
     "bool": "bool",
     "int": "int64",
     "float": "float32",
 }
-_SUCCESS = (0, -2)  # numba's two codes for a return
+_WHOLE = Split(1, 0)
 
 
 def helper(function: Function) -> Any:
@@ -70,7 +83,7 @@ def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., N
     """A function that Python calls. It releases the interpreter's lock, and returns nothing."""
     parameters = [_PARAMETERS[each.annotation] for each in inspect.signature(function).parameters.values()]
     # One block of bytes: ctypes would take longer over the arguments than many kernels take to run.
-    pack = struct.Struct("".join(map(_layout, parameters))).pack
+    pack = struct.Struct(f"{len(HEADER)}q" + "".join(map(layout, parameters))).pack
 
     def build(dtypes: Sequence[np.dtype]) -> bytes:
         from autostrategy.kernels.jit import numba_compiler
@@ -80,38 +93,35 @@ def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., N
         return numba_compiler.compile_kernel(function, typed, reorder_sums)
 
     @functools.cache
-    def entry(*dtypes: np.dtype) -> Function:
-        variant = "".join(dtype.char for dtype in dtypes)
-        start = machine_code.address(function, variant, lambda: build(dtypes))
-        return ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_char_p)(start)
+    def entry(*dtypes: np.dtype) -> tuple[int, Function]:
+        start = machine_code.address(function, "".join(dtype.char for dtype in dtypes), lambda: build(dtypes))
+        return start, ENTRY(start)
 
-    def call(*args: Any) -> None:
+    def call(*args: Any, sliced: int = 0, rows: Split = _WHOLE) -> None:
         fields: list[Any] = []
         dtypes: list[np.dtype] = []
+        floats = 0
         for parameter, arg in zip(parameters, args, strict=True):
-            if type(parameter) is str:
-                fields.append(arg)
-            elif type(parameter) is Array:
+            if type(parameter) is Array:
                 fields += _array_fields(arg, parameter)
                 dtypes.append(arg.dtype)
             elif type(parameter) is Strided:
                 fields += arg[:-1]
                 dtypes.append(arg[-1])
-            else:
+            elif type(parameter) is int:
                 fields += arg
-        if entry(*dtypes)(pack(*fields)) not in _SUCCESS:
+            elif parameter is PART:
+                rows = arg
+            elif parameter is WORK:
+                floats = (arg // LINE + 2) * LINE
+            else:
+                fields.append(arg)
+        start, run = entry(*dtypes)
+        job = pack(start, *rows, floats and scratch(rows.parts * floats), floats, sliced, *fields)
+        if run(job, 0) if rows.parts == 1 else share(job, rows.parts):
             raise RuntimeError(f"the kernel {function.__name__} failed")
 
     return call
-
-
-def _layout(parameter: Parameter) -> str:
-    """Eight bytes for each of the fields that numba passes. An array starts with two for an owner, and has none."""
-    if isinstance(parameter, Array):
-        return f"16x{3 + 2 * parameter.ndim}q"
-    if isinstance(parameter, Strided):
-        return f"{1 + parameter.ndim}q"
-    return f"{parameter}q" if isinstance(parameter, int) else {"bool": "?7x", "int64": "q", "float32": "d"}[parameter]
 
 
 def _array_fields(array: np.ndarray, kind: Array) -> tuple[int, ...]:

@@ -22,8 +22,24 @@ class Strided(NamedTuple):
     dtype: np.dtype | None = None
 
 
-# An array of either kind, the length of a tuple of integers, or the dtype of a number.
+PART, WORK = "part", "work"
+# An array of either kind, the length of a tuple of integers, the dtype of a number, `PART` or `WORK`.
 Parameter: TypeAlias = Array | Strided | int | str
+
+# The words with which a job starts. `work` is the address of scratch memory, of which each part has `floats`, and the
+# first `sliced` parameters are arrays of which it gets its own rows.
+HEADER = ("function", "parts", "size", "multiple", "work", "floats", "sliced")
+
+
+def layout(parameter: Parameter) -> str:
+    """In a job: eight bytes for each of the fields that numba passes. An array starts with two for an owner."""
+    if isinstance(parameter, Array):
+        return f"16x{3 + 2 * parameter.ndim}q"
+    if isinstance(parameter, Strided):
+        return f"{1 + parameter.ndim}q"
+    if isinstance(parameter, int):
+        return f"{parameter}q"
+    return {"bool": "?7x", "int64": "q", "float32": "d", PART: "", WORK: ""}[parameter]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import hashlib
 import os
 import secrets
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,14 @@ ENTRY = "kernel"
 
 # The modules whose code is compiled into other modules' kernels.
 _SHARED = (
-    "declare definitions formats numba_compiler machine_code vector "
-    "dropout elementary nonlinearities row_steps tiles windows"
+    "declare definitions entry formats numba_compiler machine_code vector "
+    "blocked dropout elementary filter_grads nonlinearities row_steps tiles windows"
 ).split()
 _HERE = Path(__file__).parents[1]
 _LONGEST_COMPILE_SECONDS = 60
 
 _linking = threading.Lock()
-_engines: dict[tuple[Callable[..., Any], str], Any] = {}  # each owns its kernel's code
+_engines: dict[Hashable, Any] = {}  # each owns its kernel's code
 
 
 def address(function: Callable[..., Any], variant: str, build: Callable[[], bytes]) -> int:
@@ -40,6 +40,16 @@ def address(function: Callable[..., Any], variant: str, build: Callable[[], byte
             engine.finalize_object()
             _engines[function, variant] = engine
         return _engines[function, variant].get_function_address(ENTRY)
+
+
+def assembled(source: str, names: Sequence[str]) -> list[int]:
+    """Where these functions of a module in LLVM's language start."""
+    with _linking:
+        if source not in _engines:
+            machine = target_machine()
+            _engines[source] = binding.create_mcjit_compiler(binding.parse_assembly(source), machine)
+            _engines[source].finalize_object()
+        return [_engines[source].get_function_address(name) for name in names]
 
 
 def target_machine() -> Any:

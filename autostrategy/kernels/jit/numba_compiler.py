@@ -10,14 +10,15 @@ from types import FunctionType
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import binding
 from numba import types
 from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 
 from autostrategy.kernels.jit import machine_code
-from autostrategy.kernels.jit.definitions import Array, Function, Helper, Instruction, Parameter, Strided
+from autostrategy.kernels.jit.definitions import PART, WORK, Array, Function, Helper, Instruction, Parameter, Strided
+from autostrategy.kernels.jit.entry import entry
 from autostrategy.kernels.jit.formats import ELEMENTS, rounded
 from autostrategy.kernels.jit.vector import FLOATS, LANES, repeat
 
@@ -29,7 +30,7 @@ def compile_kernel(function: Function, parameters: Sequence[Parameter], reorder_
     signature = tuple(map(_type_of, parameters))
     compiled = _njit([signature], fastmath={"reassoc", "contract"} if reorder_sums else False)(_linked(function))
     module = binding.parse_assembly(compiled.inspect_llvm(signature))
-    module.link_in(_entry(module.get_function(compiled.overloads[signature].fndesc.llvm_func_name)))
+    module.link_in(entry(module.get_function(compiled.overloads[signature].fndesc.llvm_func_name), parameters))
     for needed in module.functions:
         # LLVM would abort the process over a symbol that it cannot find.
         if needed.is_declaration and not (needed.name.startswith("llvm.") or hasattr(ctypes.CDLL(None), needed.name)):
@@ -37,31 +38,13 @@ def compile_kernel(function: Function, parameters: Sequence[Parameter], reorder_
     return machine_code.target_machine().emit_object(module)
 
 
-def _entry(compiled: Any) -> Any:
-    """A module whose one function calls `compiled` with the fields in a block of 8-byte words."""
-    place, word, status = ir.PointerType(), ir.IntType(64), ir.IntType(32)
-    kinds = {"ptr": place, "i64": word, "i8": ir.IntType(8), "float": ir.FloatType()}
-    fields = [kinds[str(argument.type)] for argument in compiled.arguments]
-    module = ir.Module()
-    entry = ir.Function(module, ir.FunctionType(status, [place]), machine_code.ENTRY)
-    builder = ir.IRBuilder(entry.append_basic_block())
-    # numba first takes places for a result and for an exception.
-    args = [builder.bitcast(builder.alloca(word), place) for _ in fields[:2]]
-    for index, kind in enumerate(fields[2:]):
-        field = builder.gep(entry.args[0], [word(index)], source_etype=word)
-        if kind == kinds["float"]:
-            args.append(builder.fptrunc(builder.load(field, typ=ir.DoubleType()), kind))
-        else:
-            args.append(builder.load(field, typ=kind))
-    builder.ret(builder.call(ir.Function(module, ir.FunctionType(status, fields), compiled.name), args))
-    return binding.parse_assembly(str(module))
-
-
 def _type_of(parameter: Parameter) -> Any:
     if isinstance(parameter, Array):
         return types.Array(_element(parameter.dtype), parameter.ndim, "C", readonly=not parameter.written)
     if isinstance(parameter, Strided):
         return types.Tuple([types.CPointer(_element(parameter.dtype)), *[types.int64] * parameter.ndim])
+    if parameter in (PART, WORK):
+        return types.UniTuple(types.int64, 3) if parameter == PART else types.CPointer(types.float32)
     return types.UniTuple(types.int64, parameter) if isinstance(parameter, int) else getattr(types, parameter)
 
 

@@ -8,7 +8,7 @@ import paddle.nn.functional as F
 import pytest
 from kernel_checks import close, eager, garbage, random
 
-from autostrategy.kernels import batch_norm, convolution, depthwise, nonlinearities, pooling, winograd
+from autostrategy.kernels import batch_norm, convolution, depthwise, nonlinearities, pooling, unfolding, winograd
 from autostrategy.kernels.nonlinearities import Activation
 from autostrategy.kernels.windows import Window
 
@@ -34,10 +34,12 @@ def guarded(*shape):
     return room[:-64].reshape(shape), room[-64:]
 
 
-@pytest.mark.parametrize(("module", "groups", "filters"), [(convolution, 1, 5), (convolution, 2, 6), (depthwise, 4, 4)])
+@pytest.mark.parametrize(
+    ("module", "groups", "filters"), [(convolution, 1, 5), (convolution, 1, 50), (convolution, 2, 6), (depthwise, 4, 4)]
+)
 def test_convolutions(module, groups, filters, monkeypatch):
-    monkeypatch.setattr(convolution, "_MOST_UNFOLDED", 1)
-    monkeypatch.setattr(convolution, "_COLUMNS", 100)
+    monkeypatch.setattr(unfolding, "_MOST_UNFOLDED", 1)
+    monkeypatch.setattr(unfolding, "_COLUMNS", 100)
     name = module.__name__.rpartition(".")[2]
     forward, input_grad, weight_grad = (getattr(module, name + end) for end in ("", "_input_grad", "_weight_grad"))
     for image, taps, padding, window in geometries(60):
