@@ -42,3 +42,11 @@ def trim() -> None:
     """Hand freed memory back to the system; glibc keeps blocks of up to 32 MiB for itself."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def use_threads(count: int) -> None:
+    """For Paddle's own products on the CPU. Idle threads sleep soon, as by default they would spin for 200 ms."""
+    if count > 1:
+        paddle.base.core.set_num_threads(count)
+        with suppress(OSError, AttributeError):  # a build without Intel's OpenMP
+            ctypes.CDLL("libiomp5.so").kmp_set_blocktime(1)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from autostrategy.kernels.broadcasting import combine, reduce
 from autostrategy.kernels.casts import as_type, summing
 from autostrategy.kernels.depthwise import depthwise, depthwise_input_grad
-from autostrategy.kernels.jit.declare import Geometry, In1, In2, Offsets, Out1, Out2, Work, kernel
+from autostrategy.kernels.jit.declare import Geometry, In2, Offsets, Out2, Work, kernel
 from autostrategy.kernels.jit.vector import LANES, at, if_less, load, splat, store
-from autostrategy.kernels.row_steps import row_sum
 from autostrategy.kernels.threads import by_rows
 from autostrategy.kernels.views import planes, shaped
 from autostrategy.kernels.windows import SLACK, Window, fill, frame_for, from_frame, from_pitch, to_frame, to_pitch
@@ -55,28 +55,11 @@ def _shares(x: np.ndarray, y: np.ndarray, taps: tuple[int, int], window: Window,
 
 
 def plane_mean(out: np.ndarray, x: np.ndarray) -> None:
-    (x,) = planes(x)
-    by_rows(_plane_mean, [shaped(out, len(x)), x])
+    reduce(shaped(out, *x.shape[:2], 1, 1), x, factor=out.size / x.size)
 
 
 def plane_mean_grad(dx: np.ndarray, dy: np.ndarray) -> None:
-    (dx,) = planes(dx)
-    by_rows(_plane_mean_grad, [dx, as_type(shaped(dy, len(dx)))])
-
-
-@kernel
-def _plane_mean(out: Out1, x: In2) -> None:
-    count, n = x.shape
-    for i in range(count):
-        out[i] = row_sum(at(x, i * n), n) / np.float32(n)
-
-
-@kernel
-def _plane_mean_grad(dx: Out2, dy: In1) -> None:
-    count, n = dx.shape
-    for i in range(count):
-        for j in range(0, n, LANES):  # the next row overwrites what reaches into it
-            store(dx, i * n + j, dx.size, splat(dy[i] / np.float32(n)))
+    combine(dx, shaped(dy, *dx.shape[:2], 1, 1), factor=dy.size / dx.size)
 
 
 @kernel

@@ -2,11 +2,13 @@
 
 from . import (
     activations,
+    arithmetic,
     attention,
     batch_norm,
     casts,
     constants,
     convolution,
+    copies,
     gradients,
     head,
     host,
@@ -17,17 +19,20 @@ from . import (
     optimizer,
     pooling,
     reduce_scatter,
+    resizing,
     rotary,
     unfusing,
 )
 
 __all__ = [
     "activations",
+    "arithmetic",
     "attention",
     "batch_norm",
     "casts",
     "constants",
     "convolution",
+    "copies",
     "gradients",
     "head",
     "host",
@@ -38,6 +43,7 @@ __all__ = [
     "optimizer",
     "pooling",
     "reduce_scatter",
+    "resizing",
     "rotary",
     "unfusing",
 ]

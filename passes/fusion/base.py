@@ -8,17 +8,25 @@ from autostrategy.backend.lower import gpu_fusions
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.graph import Graph, Mesh, Op, Primitive, Value
 from autostrategy.graph.analysis import from_batch, requires_grad
+from autostrategy.graph.binding import hinted
 from autostrategy.graph.dtypes import LOW_PRECISION
 
 from .kernel import Kernel
 from .patterns import Found, matches, region, unwidened
 
 _FLOATS = ("float32", *LOW_PRECISION)
+# Paddle passes over fewer in the time that it takes to leave its program for a kernel.
+FEWEST_ELEMENTS = 1 << 16
 
 
 def is_dense(*args: Any) -> bool:
     """Whether these are tensors that the kernels take."""
     return all(type(arg) is Value and arg.dtype in _FLOATS and arg.is_static and arg.numel for arg in args)
+
+
+def is_large(value: Value) -> bool:
+    """Whether a kernel that only passes over it is faster than Paddle's op."""
+    return hinted(value.numel) >= FEWEST_ELEMENTS
 
 
 def is_gpu_dense(*args: Any) -> bool:

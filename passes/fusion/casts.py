@@ -4,16 +4,13 @@ from autostrategy import kernels
 from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.analysis import dce
-from autostrategy.graph.binding import hinted
 from autostrategy.graph.dtypes import LOW_PRECISION
 
-from .base import Facts, Fusion, is_dense
+from .base import Facts, Fusion, is_dense, is_large
 from .kernel import Kernel, kernel
 from .patterns import is_precision_cast, region, unwidened
 
 CAST = kernel("fused_cast", lambda op, out, x: kernels.casts.cast(out, x))
-# Paddle casts fewer elements than this in the time that it takes to leave its program for a kernel.
-_FEWEST = 1 << 15
 
 
 @register_pass("fuse_cast")
@@ -57,7 +54,7 @@ def _without_casts(graph: Graph, context: Context) -> Graph:
 
 def _needs_kernel(cast: Op, graph: Graph) -> bool:
     is_alone = all(reader.primitive for reader in graph.users.get(cast.result, ()))
-    return is_dense(cast.result) and (is_alone or hinted(cast.result.numel) >= _FEWEST)
+    return is_dense(cast.result) and (is_alone or is_large(cast.result))
 
 
 def _is_written_for(cast: Op, graph: Graph) -> bool:

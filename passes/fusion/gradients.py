@@ -120,4 +120,5 @@ class FuseResidual(KernelFusion):
 
     phase = "fuse"
     aliases = ("fuse_elewise_add_act", "fused_dropout_add_pass", "fuse_bn_add_act", "fuse_resunit")
+    provides = ("fused_residuals",)
     rules = ((op("add", named("own", op("")), "other"), _to_residual),)

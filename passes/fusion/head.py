@@ -33,7 +33,7 @@ def _weight_grads(op: Op, dw: Any, dbias: Any, *given: Any, beta: float = 0.0) -
 
 
 def _input_grad(op: Op, dx: np.ndarray, slopes: np.ndarray, grad: np.ndarray) -> None:
-    kernels.gates.gate(dx.reshape(grad.size, 1, -1), slopes.reshape(grad.size, 1, -1), grad)
+    kernels.broadcasting.combine(dx, slopes, grad.reshape(*slopes.shape[:-1], 1), "multiply")
 
 
 def _head_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from autostrategy import kernels, limits
+from autostrategy.backend import host as backend_host
 from autostrategy.compiler.pass_manager import Context, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Primitive
@@ -31,8 +32,9 @@ def thread_count(quota: Path = host.CPU_QUOTA) -> int:
 
 
 @cache
-def _use_cores() -> None:
-    kernels.threads.set_threads(thread_count())
+def _use_cores() -> int:
+    kernels.threads.set_threads(count := thread_count())
+    return count
 
 
 @cache
@@ -63,7 +65,7 @@ class _Setting(Fusion):
 
 @register_pass("use_all_cores")
 class UseAllCores(_Setting):
-    setting = Primitive("use_all_cores", lambda ctx, op: _use_cores(), effect=True)
+    setting = Primitive("use_all_cores", lambda ctx, op: backend_host.use_threads(_use_cores()), effect=True)
 
 
 @register_pass("reuse_memory")

@@ -35,18 +35,13 @@ def _weight_grad(op: Op, dw: np.ndarray, left: np.ndarray, right: np.ndarray, be
 
 def _bias_grad(op: Op, out: np.ndarray, grad: np.ndarray, beta: float = 0.0) -> None:
     """Sum `grad` over the axes along which `out` was broadcast."""
-    shape = (1,) * (grad.ndim - out.ndim) + out.shape
-    axes = tuple(axis for axis, size in enumerate(shape) if size != grad.shape[axis])
-    if out.size > 1 and math.prod(shape[: max(axes, default=0)]) == 1:
+    if out.size > 1 and out.shape == grad.shape[-out.ndim :]:  # which reads the memory in its order
         return kernels.linear.column_sum(out, grad.reshape(-1, out.size), beta)
-    with np.errstate(all="ignore"):
-        total = kernels.casts.as_type(grad).sum(axes).reshape(out.shape)
-        out[...] = out + total if beta else total
+    kernels.broadcasting.reduce(out, grad, beta=beta)
 
 
 def _bias_add(op: Op, out: np.ndarray, x: np.ndarray, bias: np.ndarray) -> None:
-    with np.errstate(all="ignore"), kernels.casts.summing(out) as sums:
-        np.add(kernels.casts.as_type(x), kernels.casts.as_type(bias), out=sums)
+    kernels.broadcasting.combine(out, x, bias, "add")
 
 
 def _linear_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) -> list[Any]:

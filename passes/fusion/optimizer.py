@@ -7,10 +7,11 @@ from autostrategy import kernels
 from autostrategy.backend import tensors
 from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.backend.tensors import Tensor
-from autostrategy.compiler.pass_manager import register_pass
-from autostrategy.graph import Op
+from autostrategy.compiler.pass_manager import Context, register_pass
+from autostrategy.graph import Graph, Op
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS, LAMB_TRUST, UPDATE
+from autostrategy.graph.storage import TILE
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers, clipped
 from autostrategy.runtime.primitives.optimizer import with_arithmetic
 
@@ -68,3 +69,13 @@ class FuseUpdate(Fusion):
     phase = "fuse"
     aliases = ("fuse_adamw", "fuse_optimizer")
     rules = ((op(" ".join(each.kind for each in _FUSED)), _swap),)
+
+
+@register_pass("fuse_buckets")
+class FuseBuckets(Fusion):
+    """Small weights share a bucket, and so one call of each of the optimizer's kernels."""
+
+    def rewrite(self, graph: Graph, context: Context) -> Graph:
+        storage = graph.storage
+        is_free = context.device == "cpu" and not storage.bucket_numel and not storage.staging
+        return graph.with_storage(bucket_numel=TILE) if is_free else graph

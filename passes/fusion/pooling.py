@@ -72,8 +72,13 @@ def _gate_gradient(rewriter: Rewriter, op: Op, grad: Value, wanted: list[bool]) 
     ]
 
 
-_GATE = kernel("gate", lambda op, *given: kernels.gates.gate(*given), _gate_gradient, splits=True)
-_GATE_GRAD = kernel("gate_grad", lambda op, *given: kernels.gates.gate_grad(*given))
+_GATE = kernel(
+    "gate",
+    lambda op, out, x, factors: kernels.broadcasting.combine(out, x, factors, "multiply"),
+    _gate_gradient,
+    splits=True,
+)
+_GATE_GRAD = kernel("gate_grad", lambda op, *given: kernels.broadcasting.reduce(*given))
 
 
 def _to_gate(match: Match) -> Op | None:

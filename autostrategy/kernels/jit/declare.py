@@ -29,6 +29,7 @@ Labels: TypeAlias = np.ndarray
 Offsets: TypeAlias = np.ndarray
 Doubles: TypeAlias = np.ndarray
 # A pointer, then the distance in elements between neighbours along each axis. Python adds the dtype at the end.
+Start: TypeAlias = tuple[Any, ...]
 Strided2: TypeAlias = tuple[Any, ...]
 Strided4: TypeAlias = tuple[Any, ...]
 # Height and width of each of: the image, the result, the window, its strides, the padding before, and its dilations.
@@ -54,6 +55,7 @@ _PARAMETERS: dict[str, Parameter] = {
     "Labels": Array(1, dtype=np.dtype("int64")),
     "Offsets": Array(1, dtype=np.dtype("int64")),
     "Doubles": Array(1, written=True, dtype=np.dtype("float64")),
+    "Start": Strided(0),
     "Strided2": Strided(2),
     "Strided4": Strided(4),
     "Geometry": 12,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend import modes, tensors
+from autostrategy.backend import tensors
 from autostrategy.backend.readback import Readback
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
@@ -41,7 +41,6 @@ class Update:
         self.correction = 1.0  # of gradients that backward has computed before the loss's divisor was known
         self._rate = optimizer.learning_rate()
         self._scales: dict[str, float] = {}
-        self._joins = modes.device() != "cpu"  # neighbouring weights that are treated alike, to spare launches
         self._trust: dict[str, float] = {}
         self.sparse = SparseRows(state, self._hyperparams)
         self.skipped = False
@@ -75,8 +74,8 @@ class Update:
         for bucket_state in self._buckets:
             bucket_state.wait()
             bucket_state.complete()
-        norms = self._norms(kernels, self._norm_kind if self._joins else None)
-        if self._joins and self._scaling is None and not np.isfinite(norms).all():
+        norms = self._norms(kernels, self._norm_kind)
+        if self._scaling is None and not np.isfinite(norms).all():
             norms = self._norms(kernels, None)  # to name the weight
         broken = [name for name, norm in zip(self._names, norms) if not math.isfinite(norm)]
         if broken and self._scaling is None:
@@ -159,7 +158,7 @@ class Update:
         """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
         moments = bucket_state.bucket.moments
         changed = (*moments, "param", "master") if weights_too else moments
-        for name, parts in iter_tiles(bucket_state, changed, self._step_kind if self._joins else None):
+        for name, parts in iter_tiles(bucket_state, changed, self._step_kind):
             if name in self.idle:
                 continue
             param = arithmetic.wide(parts[bucket_state.exact])

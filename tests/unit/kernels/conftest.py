@@ -1,6 +1,6 @@
 import pytest
 
-from autostrategy.kernels import blas, threads
+from autostrategy.kernels import blas, onednn, threads
 
 
 @pytest.fixture(params=[1, 3], ids=["1 thread", "3 threads"])
@@ -11,8 +11,9 @@ def any_threads(request, monkeypatch):
     threads.set_threads(1)
 
 
-@pytest.fixture(params=["own", "mkl"])
+@pytest.fixture(params=["own", "mkl", "onednn"])
 def any_blas(request, monkeypatch):
-    if request.param == "mkl" and not blas.available():
-        pytest.skip("this Paddle ships no MKL")
+    if request.param != "own" and not (blas.available() and onednn.library()):
+        pytest.skip("this Paddle ships no MKL and oneDNN")
+    monkeypatch.setattr(blas, "is_native", lambda *_: request.param == "onednn")
     monkeypatch.setattr(blas, "uses_mkl", lambda: request.param == "mkl")
