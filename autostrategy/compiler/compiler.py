@@ -97,7 +97,7 @@ class Compiler:
         )
         if not self._trained.issuperset(stepped - self.stepped):
             self._forget_plans()
-        self.stepped = stepped
+        self.stepped = self.context.stepped = stepped
 
     def forget_layout(self) -> None:
         self.layout = None

@@ -41,6 +41,7 @@ class Context:
     decisions: dict[str, Any] = field(default_factory=dict)
     running: str = ""
     model: Model | None = None
+    stepped: frozenset[str] = frozenset()  # the weights that have been updated
 
     def own(self, name: str, shape: Sequence[int], dtype: str, initial: Callable[[], np.ndarray]) -> Variable:
         """State of the pass's own, which checkpoints keep. Ops can read it once it is among the graph's variables.

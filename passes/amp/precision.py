@@ -33,8 +33,9 @@ class MixedPrecision(Pass):
         held |= {op for op in graph.ops if NO_CAST in op.marks} | positional_ops(graph, _frozen(context))
         low = [] if config.level == "o1" else context.decide("amp weights", lambda: _low_weights(graph, held))
         weights = {name: graph.variables[name] for name in low if name in graph.variables}
-        # A frozen weight stays in float32 and is cast for each use, so it comes back as it was given.
-        stored = {v.value: v.value.like(dtype=config.dtype) for v in weights.values() if v.trainable}
+        # Any other stays in float32 and is cast for each use, as it may be trained next and has no master.
+        fixed = context.decide("amp fixed weights", lambda: _never_trained(context))
+        stored = {v.value: v.value.like(dtype=config.dtype) for n, v in weights.items() if v.trainable or n in fixed}
         rewriter = context.rewriter(graph)
         Casts(rewriter, config.dtype, lists, config.use_promote, held, {v.value for v in weights.values()}, stored)
         variables = {name: replace(v, value=stored.get(v.value, v.value)) for name, v in graph.variables.items()}
@@ -85,6 +86,11 @@ class MixedPrecision(Pass):
 
 def _frozen(context: Context) -> set[str]:
     return {name for name, weight in context.model.weights.items() if weight.frozen} if context.model else set()
+
+
+def _never_trained(context: Context) -> set[str]:
+    weights = context.model.weights if context.model else {}
+    return {name for name in _frozen(context) - context.stepped if weights[name].can_return}
 
 
 def _low_weights(graph: Graph, held: set[Op]) -> list[str]:

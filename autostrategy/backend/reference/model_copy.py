@@ -19,7 +19,7 @@ class _Copy(Weight):
 
     def __init__(self, original: Weight) -> None:
         super().__init__(original.name, original.param, original.is_parameter)
-        self.shape, self._original = original.shape, original
+        self.shape, self.can_return, self._original = original.shape, original.can_return, original
         self._tensor: Tensor = None
 
     @property
@@ -38,7 +38,7 @@ class _Copy(Weight):
     def follow(self, tensor: Tensor) -> None:
         self._tensor = tensor.reshape(self.shape)
 
-    def release(self, editor: Editor | None = None) -> None:
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
         self._tensor = None
 
 

@@ -1,4 +1,7 @@
-"""A parameter whose values only the engine has. It can still be written to; reading it is an error that says why."""
+"""A parameter whose values only the engine has. It can still be written to; reading it is an error that says why.
+
+One that keeps a copy, in low precision, gets its values back instead as soon as anything uses it.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -7,7 +10,7 @@ from weakref import WeakMethod
 
 import paddle
 
-from autostrategy.backend import tensors
+from autostrategy.backend import modes, tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
 
@@ -22,7 +25,7 @@ RELEASED = (
 _COPYING = "numpy __array__ __deepcopy__ __reduce_ex__ cpu clone tolist item __getitem__".split()
 _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg abs lt le gt ge".split()
 _NOT_WRITES = ("detach_", "requires_grad_", "share_memory_")
-_EDITOR = "autostrategy_editor"
+_EDITOR, _COPY = "autostrategy_editor", "autostrategy_copy"
 
 
 def is_released(param: Any) -> bool:
@@ -30,8 +33,19 @@ def is_released(param: Any) -> bool:
     return isinstance(param, _Released) and not param._is_initialized()  # type: ignore[attr-defined]
 
 
-def release(param: Any, name: str, editor: Editor | None) -> None:
+def stays_released(param: Any) -> bool:
+    """Whether it has no values, and no copy to take them from."""
+    if is_released(param) and (copy := getattr(param, _COPY, None)) is not None:
+        with modes.eager():
+            values = tensors.empty(param.shape, tensors.dtype_name(param.dtype))
+            tensors.assign(values, copy)
+        tensors.share(param.get_tensor(), values)
+    return is_released(param)
+
+
+def release(param: Any, name: str, editor: Editor | None, copy: Tensor = None) -> None:
     param._clear_data()
+    setattr(param, _COPY, copy)
     if not isinstance(param, _Released):
         param.__class__ = _released_class(param.__class__)
     if editor is not None:
@@ -43,13 +57,14 @@ def restore(param: Any) -> None:
     if isinstance(param, _Released):
         param.__class__ = type(param).__bases__[1]
         vars(param).pop(_EDITOR, None)
+        vars(param).pop(_COPY, None)
 
 
 def refuse_call(layer: Any, inputs: Any) -> None:
     """In an eager region the layers' tables are no dicts, and give the engine's tensors."""
     tables = (each._parameters for each in layer.sublayers(include_self=True))
     own = (param for table in tables if isinstance(table, dict) for param in table.values())
-    if paddle.in_dynamic_mode() and any(map(is_released, own)):
+    if paddle.in_dynamic_mode() and any(map(stays_released, own)):
         raise ModelError(RELEASED)
 
 
@@ -62,7 +77,7 @@ class _Released:
 
     def detach(self) -> Any:
         """Itself, so that a write to the result is not lost."""
-        return self if is_released(self) else super().detach()  # type: ignore[misc]
+        return self if stays_released(self) else super().detach()  # type: ignore[misc]
 
     @property
     def data(self) -> Any:
@@ -76,7 +91,7 @@ class _Released:
 
 
 def _refuse_released(values: Any) -> None:
-    if any(map(is_released, values)):
+    if any(map(stays_released, values)):
         raise ModelError(RELEASED)
 
 
@@ -119,7 +134,7 @@ def _edit(method: Any, param: Any, *args: Any, **options: Any) -> Any:
 
 def _handled(method: Any, handler: Callable[..., Any]) -> Callable[..., Any]:
     def call(param: Any, *args: Any, **options: Any) -> Any:
-        return handler(method, param, *args, **options) if is_released(param) else method(param, *args, **options)
+        return handler(method, param, *args, **options) if stays_released(param) else method(param, *args, **options)
 
     return call
 

@@ -14,6 +14,7 @@ from autostrategy.errors import ModelError
 
 class ScopeWeight(Weight):
     needs_twin = True
+    can_return = False  # nothing tells that another program reads it
 
     def __init__(self, name: str, param: Any, startup: "Startup") -> None:
         super().__init__(name, param, param.get_defining_op().name() == "builtin.parameter")
@@ -50,7 +51,7 @@ class ScopeWeight(Weight):
         dense = self.dense
         return dense._ptr() if dense._is_initialized() else None
 
-    def release(self, editor: Editor | None = None) -> None:
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
         self._was_released, self._followed = True, None
         self.dense._clear()
 

@@ -22,6 +22,7 @@ class Weight(ABC):
     """`param` is the object that the user's optimizer knows."""
 
     needs_twin = False  # an eager optimizer cannot step `param` itself
+    can_return = True
 
     def __init__(self, name: str, param: Any, is_parameter: bool) -> None:
         self.name, self.param, self.is_parameter = name, param, is_parameter
@@ -67,8 +68,11 @@ class Weight(ABC):
         """Share `tensor`'s memory from now on."""
 
     @abstractmethod
-    def release(self, editor: Editor | None = None) -> None:
-        """Free its memory. `editor` makes the in-place writes that it gets meanwhile."""
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
+        """Free its memory. `editor` makes the in-place writes that it gets meanwhile.
+
+        With a `copy` of its values in any type, it gets memory again when it is used, if it `can_return`.
+        """
 
 
 class EagerWeight(Weight):
@@ -78,7 +82,7 @@ class EagerWeight(Weight):
 
     def read(self) -> Tensor | None:
         param = self.param
-        if released.is_released(param):
+        if released.stays_released(param):
             raise ModelError(f"{self.name}: {released.RELEASED}")
         released.restore(param)
         if not param._is_initialized() and getattr(param, "_init_func", None):
@@ -114,9 +118,9 @@ class EagerWeight(Weight):
         self.param.clear_gradient(False)
         return result
 
-    def release(self, editor: Editor | None = None) -> None:
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
         self._followed, self._was_released = None, True
-        released.release(self.param, self.name, editor)
+        released.release(self.param, self.name, editor, copy)
         for layer in self._owners:
             if released.refuse_call not in layer._forward_pre_hooks.values():
                 layer.register_forward_pre_hook(released.refuse_call)
@@ -143,7 +147,7 @@ class OwnedWeight(Weight):
     def follow(self, tensor: Tensor) -> None:
         self._tensor = tensor
 
-    def release(self, editor: Editor | None = None) -> None:
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
         self._tensor = None
 
 
@@ -168,7 +172,7 @@ class DroppedWeight(Weight):
     def follow(self, tensor: Tensor) -> None:
         self.release()
 
-    def release(self, editor: Editor | None = None) -> None:
+    def release(self, editor: Editor | None = None, copy: Tensor = None) -> None:
         if self._original is not None and self._original.is_parameter:
             self._original.release()
         self._original = None

@@ -74,6 +74,8 @@ class State(Source):
             self.offload_store.close()
             raise StrategyError(str(error)) from None
         self._values: dict[str, Tensor] = {}
+        # Frozen weights in low precision, as the user has written them since. A slow average would not move otherwise.
+        self._rewritten: dict[str, Tensor] = {}
         self.writes = Writes(self.buckets.values(), model.weights, axes)
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
         self.dormant: dict[str, FrozenMoments] = {}
@@ -126,7 +128,10 @@ class State(Source):
             _check_fit(weight, whole)
             self._values.pop(weight.name, None)
             if weight.name in self.bucket_of:
-                self._write(weight.name, whole)
+                copy = self._copy(weight)
+                if copy is None or not paddle.equal_all(tensors.cast(copy, weight.dtype), whole):
+                    self._write(weight.name, whole)
+                    self._rewritten |= {} if copy is None else {weight.name: whole}
                 self._share(weight)
             else:
                 weight.follow(whole)
@@ -183,16 +188,24 @@ class State(Source):
     def _share(self, weight: Weight) -> None:
         """The model's own copy of a bucketed weight follows ours where that is whole, and is released otherwise."""
         self.writes.reset()
-        bucket_state = self.bucket_state_of(weight.name)
-        is_whole = (
-            bucket_state
-            and bucket_state.specs[bucket_state.exact] == (weight.dtype, False)
-            and not self.shards(weight.name)
-        )
-        if bucket_state and is_whole and bucket_state.exact not in bucket_state.offloaded:
-            weight.follow(bucket_state.view(bucket_state.exact, weight.name))
+        view = self._whole_view(weight.name)
+        if view is not None and tensors.dtype_name(view.dtype) == weight.dtype:
+            weight.follow(view)
         else:
-            weight.release(self._edit)
+            weight.release(self._edit, self._copy(weight))
+
+    def _whole_view(self, name: str) -> Tensor | None:
+        bucket_state = self.bucket_state_of(name)
+        if bucket_state is None or self.shards(name) or bucket_state.specs[bucket_state.exact].sharded:
+            return None
+        return None if bucket_state.exact in bucket_state.offloaded else bucket_state.view(bucket_state.exact, name)
+
+    def _copy(self, weight: Weight) -> Tensor | None:
+        """Of a frozen weight that lies whole in low precision, so that the model can still be called."""
+        bucket = self.bucket_of[weight.name]
+        if bucket.trainable or bucket.dtype == weight.dtype:
+            return None
+        return self._rewritten.get(weight.name, self._whole_view(weight.name))
 
     def bucket_state_of(self, name: str) -> BucketState | None:
         return self.buckets.get(self.bucket_of[name].number) if name in self.bucket_of else None
@@ -261,9 +274,9 @@ class State(Source):
         bucket, bucket_state, weight = self.bucket_of[name], self.bucket_state_of(name), self.model.weights[name]
         specs = bucket.slots(self.layout.storage)
         slot = "master" if slot == "param" and "master" in specs else slot
-        whole = (
-            self._joined(bucket_state, name, slot) if bucket_state else tensors.empty(weight.shape, specs[slot].dtype)
-        )
+        dtype = weight.dtype if slot == "param" else specs[slot].dtype
+        whole = self._joined(bucket_state, name, slot) if bucket_state else tensors.empty(weight.shape, dtype)
+        whole = self._rewritten[name].clone() if name in self._rewritten else tensors.cast(whole, dtype)
         self.axes.group(PIPELINE).broadcast(whole, self.layout.owners(bucket)[0], f"the gather of {name}")
         return tensors.cast(whole, weight.dtype) if slot in ("param", "master") else whole
 

@@ -212,16 +212,60 @@ def test_the_loss_scale_rescues_gradients_below_the_range_of_float16():
     assert_same_weights(after(2.0**24), train_with_casts(RELU_TASK, "float16", (8, 8)))
 
 
-@pytest.mark.parametrize("level", ["o2", "o3"])
-def test_a_frozen_weight_comes_back_as_it_was(level):
-    def make():
-        model = RELU_TASK.make()
-        model[0].weight.stop_gradient = True
-        return model
+def with_frozen_start():
+    model = RELU_TASK.make()
+    model[0].weight.stop_gradient = True
+    return model
 
-    task = Task(make, RELU_TASK.batch)
-    before, after = weights_of(task.build()), trained(task, amp("bfloat16", level), adamw)
-    assert [key for key in before if np.array_equal(before[key], after[key])] == ["0.weight"]
+
+FROZEN_TASK = Task(with_frozen_start, RELU_TASK.batch)
+
+
+@pytest.mark.parametrize(("level", "stored"), [("o1", "float32"), ("o2", "bfloat16"), ("o3", "bfloat16")])
+def test_a_frozen_weight_is_kept_in_low_precision(level, stored):
+    engine, given = engine_for(FROZEN_TASK, amp("bfloat16", level), adamw), FROZEN_TASK.build()[0].weight
+    engine.step(*FROZEN_TASK.batches([8])[0])
+    assert engine._session.source.value("0.weight").dtype == getattr(paddle, stored)
+    np.testing.assert_equal(engine.state_dict()["0.weight"], rounded(given, stored).numpy())
+
+
+def test_a_model_with_frozen_weights_can_be_called_and_gives_their_memory_back():
+    model, ((inputs, labels),) = FROZEN_TASK.build(), FROZEN_TASK.batches([8])
+    engine, plain = (
+        auto.Engine(model, FROZEN_TASK.loss, adamw(model), strategy=amp("bfloat16", "o2")),
+        RELU_TASK.build(),
+    )
+    for _ in range(2):
+        engine.step(inputs, labels)
+        assert not model[0].weight._is_initialized()
+        plain.set_state_dict(engine.state_dict())
+        np.testing.assert_equal(*(each(paddle.to_tensor(inputs)).numpy() for each in (model, plain)))
+    engine.step(inputs, labels)
+    del engine
+    np.testing.assert_equal(model[0].weight.numpy(), plain[0].weight.numpy())
+
+
+def test_small_writes_to_a_frozen_weight_add_up():
+    model, (batch,) = FROZEN_TASK.build(), FROZEN_TASK.batches([8])
+    engine = auto.Engine(model, FROZEN_TASK.loss, adamw(model), strategy=amp("bfloat16", "o2"))
+    engine.step(*batch)
+    expected = engine.state_dict()["0.weight"]
+    for _ in range(20):
+        model[0].weight.set_value(model[0].weight * 1.001)
+        expected = expected * np.float32(1.001)
+        engine.step(*batch)
+    np.testing.assert_equal(engine.state_dict()["0.weight"], expected)
+    used = engine._session.source.value("0.weight").astype("float32")
+    np.testing.assert_equal(used.numpy(), rounded(paddle.to_tensor(expected), "bfloat16").numpy())
+
+
+def test_a_weight_that_is_frozen_after_training_keeps_its_precision():
+    model, (batch,) = RELU_TASK.build(), RELU_TASK.batches([8])
+    engine = auto.Engine(model, RELU_TASK.loss, adamw(model), strategy=amp("bfloat16", "o2"))
+    engine.step(*batch)
+    before, model[0].weight.stop_gradient = engine.state_dict()["0.weight"], True
+    engine.step(*batch)
+    np.testing.assert_equal(engine.state_dict()["0.weight"], before)
 
 
 def test_predictions_use_the_same_casts_before_and_after_training():

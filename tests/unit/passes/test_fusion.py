@@ -1,5 +1,7 @@
 """Each fusion, forward and backward, against the unfused graph and eager Paddle."""
 
+from functools import partial
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -7,11 +9,12 @@ import pytest
 from formulas import FUSED, HEADS, Formula, attend, kinds, weighted, written_layer_norm
 from numpy.testing import assert_allclose
 from parity import eager_step, weights_of
+from rounding import STEP, amp
 
 from autostrategy import auto, kernels
 from autostrategy.models.attention import causal_attention
 from autostrategy.models.llama import rotate
-from autostrategy_passes.fusion import head
+from autostrategy_passes.fusion import base, head
 
 
 def by_head(x, heads):
@@ -202,6 +205,30 @@ for name, options in {
         "conv2d add_grad",
     )
 
+# These are fused only where they are large.
+LARGE = {
+    "arithmetic": (
+        lambda x, a, b: (x * a - b) / (a * a + 1) - (b - x) * x + x / (x.square() + 2),
+        [X, (3, 1), (19,)],
+        "fused_add fused_subtract fused_multiply fused_divide fused_scale fused_sum",
+        "add subtract multiply divide scale square subtract_grad multiply_grad divide_grad square_grad",
+    ),
+    "numerator that broadcasts": (lambda x, a: a / (x**2 + 1), [X, (19,)], "divide_grad", "divide pow pow_grad"),
+    "sums": (
+        lambda x: x.mean(1, keepdim=True) * x.sum([0, -1]).unsqueeze(1) + x.mean(),
+        [X],
+        "fused_sum fused_sum_grad",
+        "mean sum mean_grad sum_grad",
+    ),
+    "copies": (
+        lambda x, a: paddle.concat([*x.transpose([2, 0, 1]).split([4, 15])[::-1], a]).split(2, 1)[1],
+        [X, (5, 2, 3)],
+        "fused_transpose fused_concat fused_split",
+        "transpose transpose_grad split split_with_num concat concat_grad",
+    ),
+}
+CASES |= LARGE
+
 
 @pytest.fixture(autouse=True)
 def small_heads(monkeypatch):
@@ -213,13 +240,13 @@ def small_heads(monkeypatch):
 class Trial:
     """One formula as eager Paddle, as an unfused graph and as a fused one."""
 
-    def __init__(self, name):
-        function, shapes, self.present, self.absent = CASES[name]
+    def __init__(self, case, **settings):
+        function, shapes, self.present, self.absent = case
         self.models = [Formula(function, shapes) for _ in range(3)]
         self.optimizer, *others = (paddle.optimizer.SGD(1.0, parameters=model.parameters()) for model in self.models)
         self.unfused, self.fused = (
             auto.Engine(model, weighted, optimizer, strategy=strategy)
-            for model, optimizer, strategy in zip(self.models[1:], others, (None, FUSED))
+            for model, optimizer, strategy in zip(self.models[1:], others, (settings, FUSED | settings))
         )
         rng = np.random.default_rng(2)
         self.x = rng.normal(size=shapes[0]).astype("float32")
@@ -234,13 +261,55 @@ class Trial:
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_fusion_changes_the_program_and_not_the_result(name):
-    trial = Trial(name)
+def test_a_fusion_changes_the_program_and_not_the_result(name, monkeypatch):
+    if name in LARGE:
+        monkeypatch.setattr(base, "FEWEST_ELEMENTS", 1)
+    trial = Trial(CASES[name])
     trial.compare(trial.x)
     found = kinds(trial.fused)
     assert [kind for kind in trial.present.split() if not found[kind]] == []
     assert [kind for kind in trial.absent.split() if found[kind]] == []
     assert found["sin"] <= 1
+
+
+@pytest.mark.parametrize("level", ["o1", "o2"])
+@pytest.mark.parametrize("name", CASES)
+def test_a_fusion_stays_under_amp(name, level, monkeypatch):
+    if name in LARGE:
+        monkeypatch.setattr(base, "FEWEST_ELEMENTS", 1)
+    trial = Trial(CASES[name], **amp("bfloat16", level, use_promote=level == "o1"))
+    before, engines = weights_of(trial.models[0]), (trial.fused, trial.unfused)
+    eager_step(trial.models[0], weighted, trial.optimizer, trial.x, trial.y)
+    for engine in engines:
+        engine.step(trial.x, trial.y)
+    assert [kind for kind in trial.present.split() if not kinds(trial.fused)[kind]] == []
+    for key, exact in weights_of(trial.models[0]).items():
+        fused, unfused = (np.linalg.norm(engine.state_dict()[key] - exact) for engine in engines)
+        assert fused <= max(2 * STEP["bfloat16"] * np.linalg.norm(exact - before[key]), 1.5 * unfused), key
+
+
+def test_a_models_own_rounding_is_kept():
+    def formula(x, w, bias):
+        return F.silu((x @ w).astype("bfloat16").astype("float32") + bias)
+
+    trial = Trial((formula, CASES["linear"][1], "", ""))
+    trial.compare(trial.x)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_resizing(mode):
+    rng = np.random.default_rng(0)
+    for number in range(12):
+        size = (
+            {"size": rng.integers(1, 40, 2).tolist()}
+            if number % 2
+            else {"scale_factor": rng.uniform(0.6, 3, 2).tolist()}
+        )
+        options = {"align_corners": mode != "nearest" and number % 3 == 0, "align_mode": number // 6, **size}
+        resize = partial(F.interpolate, mode=mode, **options)
+        trial = Trial((resize, [(2, 3, *rng.integers(2, 22, 2).tolist())], "", ""))
+        trial.compare(trial.x)
+        assert kinds(trial.fused)["resize"] == kinds(trial.fused)["resize_grad"] == 1
 
 
 KERNELS = [
@@ -261,7 +330,7 @@ KERNELS = [
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_large_values_give_the_same_result(name):
-    trial = Trial(name)
+    trial = Trial(CASES[name])
     # Below -88 the gradient of Paddle's own silu is NaN; test_kernels.py takes ours further.
     trial.compare(trial.x * np.float32(25 if name == "swiglu" else 1e4))
 
@@ -275,7 +344,7 @@ def overflows(engine, x, y):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_no_overflow_is_hidden(name):
-    trial = Trial(name)
+    trial = Trial(CASES[name])
     for bad in (np.nan, np.inf):
         y = trial.y.copy()
         y.flat[0] = bad
