@@ -181,12 +181,13 @@ def run_heat(names, folder, rounds, updates):
 def report(workload, rows):
     """Print the rows, and return whether all have the first one's losses."""
     print(f"\n{workload:<28}{'s/update':>9}{'spread':>8}{'to best':>9}{'peak MiB':>10}{'grown':>7}{'loss':>9}  differs")
-    expected = np.array(next(iter(rows.values()))["losses"][:COMPARED])
+    has_norm = workload.startswith("resnet")  # whose statistics are each rank's own
     # Eager Paddle's float32 gradients of ResNet can be 1% from its float64 ones, and Adam magnifies that.
-    tolerance = 5e-2 if workload.startswith("resnet") else 1e-3
+    tolerance = 5e-2 if has_norm else 1e-3
     best, agree = min(row["seconds"] for row in rows.values()), True
     for name, row in rows.items():
-        errors = np.abs(np.array(row["losses"][:COMPARED]) / expected - 1)
+        peer = next(other for other in rows if not has_norm or ROWS[other].ranks == ROWS[name].ranks)
+        errors = np.abs(np.divide(row["losses"][:COMPARED], rows[peer]["losses"][:COMPARED]) - 1)
         first, later = (BFLOAT16_STEP, max(BFLOAT16_STEP, tolerance)) if "bf16" in name else (1e-4, tolerance)
         agrees = bool(errors[0] < first and errors.max() < later)
         agree &= agrees

@@ -1,6 +1,7 @@
 """Tensors in host memory, whatever the device."""
 
 import ctypes
+import mmap
 from contextlib import suppress
 
 import numpy as np
@@ -50,3 +51,13 @@ def use_threads(count: int) -> None:
         paddle.base.core.set_num_threads(count)
         with suppress(OSError, AttributeError):  # a build without Intel's OpenMP
             ctypes.CDLL("libiomp5.so").kmp_set_blocktime(1)
+
+
+def use_huge_pages(tensor: Tensor) -> None:
+    """For memory that is about to be written for the first time, which would otherwise fault every 4 KiB."""
+    with suppress(AttributeError):  # not Linux
+        start, size = (
+            tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE,
+            process_groups.numel(tensor) * tensor.element_size(),
+        )
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)

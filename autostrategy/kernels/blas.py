@@ -81,12 +81,12 @@ def gemm(
         return own(c, left, right, row, WORK, (rows, columns, depth), beta, by_rows, parts)
 
     def task(start: int, stop: int) -> None:
-        i, j, sizes = (start, 0, (stop - start, columns, depth)) if by_rows else (0, start, (rows, stop - start, depth))
-        corners, added = (_from(c, i, j), _from(left, i, 0), _from(right, 0, j)), row[j : j + sizes[1]]
+        i, j, height, width = (start, 0, stop - start, columns) if by_rows else (0, start, rows, stop - start)
+        corners, added = (_from(c, i, j), _from(left, i, 0), _from(right, 0, j)), row[j : j + width]
         if by_mkl:
-            mkl.sgemm(*corners, *sizes, beta)
-        elif not onednn.matmul(*corners, added, *sizes, beta):
-            own(*corners, added, WORK, sizes, beta, True, split(sizes[0], 0))
+            mkl.sgemm(*corners, height, width, depth, beta)
+        elif not onednn.matmul(*corners, added, height, width, depth, beta):
+            own(*corners, added, WORK, (height, width, depth), beta, True, split(height, 0))
 
     spread(task, parts)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def summed(
 @inline
 def own_sums(
     dw: Out1, others: Out2, beta: float, filters: int, rows: int, by_filters: bool, part: Part
-) -> tuple[Pointer, float, tuple[int, int], tuple[int, int]]:
+) -> tuple[Pointer, Any, tuple[int, int], tuple[int, int]]:
     """Where this thread sums, what it keeps of them, its filters and its rows."""
     if by_filters:
         return at(dw, 0), beta, (part[0], part[1]), (0, rows)

@@ -105,7 +105,7 @@ class Primitive:
         self._handle = create(owner, "primitive", description)
         self._stream = create(owner, "stream", engine(), _IN_ORDER)
         self._memories = [create(owner, "memory", each, engine(), None) for each in self.layouts]
-        self._arguments = (_Argument * len(numbers))(*zip(numbers, self._memories))
+        self._arguments = (_Argument * len(numbers))(*map(_Argument, numbers, self._memories))
         *self.bytes, self._scratchpad = map(library().dnnl_memory_desc_get_size, self.layouts)
         weakref.finalize(self, owner.pop_all().close)
 

@@ -260,4 +260,4 @@ def _weight_grad(
             )
             sizes = (filters, depth, (band[1] - first) * geometry[3])
             _product((at(total, (low + group * filters) * depth), depth), left, right, work, sizes, beta)
-        first, beta = band[1], np.float32(1)
+        first, beta = band[1], np.float32(1)  # type: ignore[assignment]

@@ -16,9 +16,9 @@ from autostrategy.utils import host
 from autostrategy.utils.host import THREADS
 
 from .base import Fusion
+from .kernel import LARGEST_KEPT
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
-_LARGEST_KEPT = 1 << 25  # the most that glibc accepts
 
 
 def thread_count(quota: Path = host.CPU_QUOTA) -> int:
@@ -44,7 +44,7 @@ def _keep_memory() -> None:
         return
     with suppress(AttributeError):  # another C library
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
+        mallopt(_M_MMAP_THRESHOLD, LARGEST_KEPT)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from autostrategy.backend import tensors
+from autostrategy.backend import host, tensors
 from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
@@ -15,6 +15,7 @@ from autostrategy.graph import Op, Primitive, Value
 from autostrategy.kernels.views import BFLOAT16
 from autostrategy.runtime.context import ExecutionContext
 
+LARGEST_KEPT = 1 << 25  # bytes; glibc gets a larger block from the system each time, whatever it is told
 _MEMORY: Any = ctypes.c_char * (1 << 46)
 _DTYPES = {tensors.DTYPES[name]: np.dtype(name) for name in ("float32", "float16", "int32", "int64")}
 _DTYPES[tensors.DTYPES["bfloat16"]] = BFLOAT16
@@ -46,9 +47,16 @@ class Kernel(Primitive):
     adds: bool = False
 
 
+def _allocated(value: Value) -> Tensor:
+    tensor = tensors.empty(value.shape, value.dtype)
+    if value.nbytes >= LARGEST_KEPT:
+        host.use_huge_pages(tensor)
+    return tensor
+
+
 def kernel(kind: str, compute: Callable[..., None], gradient: Gradient | None = None, **traits: Any) -> Kernel:
     def run(ctx: ExecutionContext, op: Op, *args: Any) -> list[Tensor]:
-        outs = [out and tensors.empty(out.shape, out.dtype) for out in op.outs]
+        outs = [out and _allocated(out) for out in op.outs]
         try:
             compute(op, *[None if out is None else borrowed(out) for out in outs], *arrays(op, args))
         except ValueError as error:

@@ -29,6 +29,11 @@ class FusedArithmetic(Arithmetic):
             return super().sums_of_squares(parts)
         return [kernels.update.sum_of_squares(borrowed(part)) for part in parts]
 
+    def assign(self, target: Tensor, values: Tensor) -> None:
+        if target.dtype == values.dtype or not {target.dtype, values.dtype} <= _FLOATS:
+            return super().assign(target, values)
+        kernels.casts.cast(borrowed(target), borrowed(values))
+
     def update(
         self,
         hyper: ParamHyperparams,

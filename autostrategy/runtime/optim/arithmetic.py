@@ -62,6 +62,10 @@ class Arithmetic:
         sums = [optimizer_kernels.sum_of_squares(wide(part)).astype("float64") for part in parts]
         return paddle.stack(sums).tolist() if modes.device() == "cpu" else sums
 
+    def assign(self, target: Tensor, values: Tensor) -> None:
+        """Round masters into their weights."""
+        tensors.assign(target, values)
+
     def update(
         self,
         hyper: ParamHyperparams,

@@ -71,6 +71,7 @@ class Update:
     def measure(self, kernels: Arithmetic) -> None:
         """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
         self._note_idle_lazy_mode()
+        self._state.assign = kernels.assign
         for bucket_state in self._buckets:
             bucket_state.wait()
             bucket_state.complete()
@@ -164,7 +165,7 @@ class Update:
             param = arithmetic.wide(parts[bucket_state.exact])
             yield name, param, parts["grad"], {moment: parts[moment] for moment in moments}
             if weights_too and not self._state.shares_masters(bucket_state):
-                tensors.assign(parts["param"], param)
+                self._state.assign(parts["param"], param)
 
     def lamb_trust(self, kernels: Arithmetic) -> None:
         """Advance Lamb's moments, and compare the norms of each whole weight and of its step."""

@@ -18,6 +18,7 @@ from autostrategy.runtime import collectives
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.profiler.events import Profiler
+from autostrategy.runtime.slots import OffloadedSlot
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
 from autostrategy.runtime.state.tiles import tiles
@@ -61,6 +62,7 @@ class State(Source):
         self.counters = source.counters
         self.bucket_of = layout.bucket_of
         self.half_updated = False  # from an update's first change to its last
+        self.assign: Callable[..., None] = tensors.assign  # by the optimizer's kernels, once it has run
         self.offload_store = OffloadStore(axes.world.rank, profiler)
         try:
             with self.offload_store.deferring():
@@ -173,7 +175,11 @@ class State(Source):
         """Shared masters are rounded before each batch and not after each update, so no write to them is missed."""
         for bucket_state in filter(self.shares_masters, self.buckets.values()):
             for start, stop in tiles(0, bucket_state.bucket.numel):
-                bucket_state.slot("param").write(start, bucket_state.slot("master").read(start, stop))
+                slot, masters = bucket_state.slot("param"), bucket_state.slot("master").read(start, stop)
+                if isinstance(slot, OffloadedSlot):
+                    slot.write(start, masters)
+                else:
+                    self.assign(slot.read(start, stop), masters)
 
     def take_moments(self, source: Source) -> None:
         """Go on from those that `source` has."""
