@@ -35,3 +35,11 @@ class CheckpointError(PrintableError, ValueError):
 
 class LaunchError(RuntimeError):
     """Processes that were started in a way that cannot make one job of them."""
+
+
+def raise_interrupt(error: BaseException | None) -> None:
+    """Paddle's C++ wraps a Ctrl-C that arrives while it calls Python in an error of its own."""
+    for _ in range(16):  # a chain may be a circle
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        error = error and (error.__cause__ or error.__context__)

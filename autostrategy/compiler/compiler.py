@@ -24,7 +24,7 @@ from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.plan_cache import PlanCache, fits
 from autostrategy.compiler.request import Request
 from autostrategy.compiler.settings import audit, mesh_for
-from autostrategy.errors import ModelError
+from autostrategy.errors import ModelError, raise_interrupt
 from autostrategy.graph import Graph
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import STORE
@@ -168,6 +168,7 @@ class Compiler:
         except NotGeneric:
             raise
         except Exception as error:
+            raise_interrupt(error)
             raise NotGeneric(f"the model's graph fails on symbolic sizes ({words_of(error)})") from error
 
     def _forward(self, request: Request, arrays: Sequence[np.ndarray] | None, view: View) -> Graph:

@@ -198,7 +198,8 @@ class Engine:
     def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
         """Write a checkpoint into the folder `path`. Every rank must call it.
 
-        With `training=False`, write the inference model `path`.json and `path`.pdiparams instead.
+        With `training=False`, write the inference model `path`.json and `path`.pdiparams instead, and under `qat` its
+        int8 programs too.
         """
         if training:
             save(self._session, as_path(path), self._fit.position() if self._fit else {})

@@ -14,9 +14,10 @@ import numpy as np
 
 from autostrategy.kernels.dropout import hash_keys, is_kept
 from autostrategy.kernels.jit.declare import Draws, In2, Out2, Part, Strided4, Work, helper, inline, kernel
+from autostrategy.kernels.jit.parts import Split
 from autostrategy.kernels.jit.vector import LANES, Pointer, at, if_less, lane_sum, load, load_or, store
 from autostrategy.kernels.row_steps import copy_row, dot, largest, normalize, pull_back
-from autostrategy.kernels.threads import Split, by_rows, split
+from autostrategy.kernels.threads import by_rows, split
 from autostrategy.kernels.tiles import pack, pack_transposed, padded, product
 from autostrategy.kernels.views import FLOAT32, rows, shaped, strided, writable
 from autostrategy.kernels.windows import fill

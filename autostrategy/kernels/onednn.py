@@ -15,7 +15,7 @@ import numpy as np
 
 from autostrategy.kernels import paddle_libraries
 from autostrategy.kernels.jit.declare import Strided2
-from autostrategy.kernels.threads import scratch
+from autostrategy.kernels.jit.parts import scratch
 from autostrategy.kernels.views import BFLOAT16, FLOAT32, address
 
 T = TypeVar("T")

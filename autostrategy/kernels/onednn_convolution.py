@@ -12,8 +12,9 @@ import numpy as np
 
 from autostrategy.kernels import onednn
 from autostrategy.kernels.casts import summing
+from autostrategy.kernels.jit.parts import Split
 from autostrategy.kernels.onednn import RESULT, SOURCE, WEIGHTS, Primitive, create, engine, sizes
-from autostrategy.kernels.threads import Split, split, spread
+from autostrategy.kernels.threads import split, spread
 from autostrategy.kernels.update import add_into
 from autostrategy.kernels.views import BFLOAT16, FLOAT32, address, shaped, writable
 from autostrategy.kernels.windows import Window

@@ -2,62 +2,35 @@
 
 from __future__ import annotations
 
-import atexit
 import ctypes
-import os
 import struct
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from autostrategy.kernels.jit.pool import ENTRY, Pool
+from autostrategy.kernels.jit import pool
+from autostrategy.kernels.jit.parts import LINE, Split
 
 # A part that touches fewer elements is over before another thread has fetched them.
 _GRAIN = 1 << 15
-LINE = 16  # floats in a cache line
-
-_count = 1
-_pool = Pool(0)
-_local = threading.local()
 
 
 def set_threads(count: int) -> None:
     """Let each kernel use up to `count` threads, the caller's included. Call it while no kernel runs."""
     if count < 1:
         raise ValueError(f"kernels need at least 1 thread, not {count}")
-    _pool.close()
-    _start(count)
-
-
-def _start(count: int) -> None:
-    global _count, _pool
-    _count, _pool = count, Pool(count - 1)
+    pool.current.close()
+    pool.start(count)
 
 
 def get_threads() -> int:
-    return _count
-
-
-class Split(NamedTuple):
-    """`range(size)` in nearly equal parts, which start at multiples of `multiple`."""
-
-    parts: int
-    size: int
-    multiple: int = 1
-
-    def start(self, index: int) -> int:
-        return self.size if index == self.parts else self.size * index // self.parts // self.multiple * self.multiple
+    return pool.current.threads
 
 
 def split(size: int, work: int, multiple: int = 1) -> Split:
     """`work` is the whole job's cost in elements touched."""
-    return Split(max(min(_count, size // multiple, work // _GRAIN), 1), size, multiple)
-
-
-def share(job: bytes, parts: int) -> int:
-    return _pool.share(job, parts)
+    return Split(max(min(pool.current.threads, size // multiple, work // _GRAIN), 1), size, multiple)
 
 
 def by_rows(kernel: Callable[..., None], arrays: Sequence[np.ndarray], *shared: Any) -> None:
@@ -68,31 +41,20 @@ def by_rows(kernel: Callable[..., None], arrays: Sequence[np.ndarray], *shared: 
 
 def spread(task: Callable[[int, int], None], parts: Split) -> None:
     """Run `task(start, stop)` for each part. It is for Python around a library's call, as a kernel divides itself."""
+    if parts.parts == 1:
+        return task(0, parts.size)
     errors: list[BaseException] = []
+    ended: list[int] = []
 
     def run(job: int, index: int) -> int:
         try:
             task(parts.start(index), parts.start(index + 1))
+            ended.append(index)
         except BaseException as error:
             errors.append(error)
         return 0
 
-    if parts.parts == 1:
-        return task(0, parts.size)
-    entry = ENTRY(run)
-    share(struct.pack("Pq", ctypes.cast(entry, ctypes.c_void_p).value, parts.parts), parts.parts)
-    if errors:
-        raise errors.pop()
-
-
-def scratch(size: int) -> int:
-    """The address of `size` floats that belong to the calling thread and start on a cache line."""
-    if getattr(_local, "size", -1) < size:
-        _local.size, _local.floats = size, np.empty(size + 2 * LINE, np.float32)
-        _local.address = _local.floats.ctypes.data // (4 * LINE) * (4 * LINE) + 4 * LINE
-    return _local.address
-
-
-atexit.register(lambda: _pool.close())
-if hasattr(os, "register_at_fork"):  # a forked child inherits the pool but not its threads
-    os.register_at_fork(after_in_child=lambda: _start(_count))
+    entry = pool.ENTRY(run)
+    pool.current.share(struct.pack("Pq", ctypes.cast(entry, ctypes.c_void_p).value, parts.parts), parts.parts)
+    if len(ended) < parts.parts:  # ctypes swallows a Ctrl-C that arrives as it enters `run`
+        raise errors.pop() if errors else KeyboardInterrupt

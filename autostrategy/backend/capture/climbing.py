@@ -29,7 +29,7 @@ from autostrategy.backend.capture.regions.region import Layers
 from autostrategy.backend.capture.sizes.pins import Pin
 from autostrategy.backend.state import snapshots
 from autostrategy.backend.tensors import Tensor
-from autostrategy.errors import ModelError
+from autostrategy.errors import ModelError, raise_interrupt
 from autostrategy.graph import Op, Value
 from autostrategy.graph.binding import is_symbolic
 from autostrategy.graph.ir import DETACH
@@ -117,6 +117,7 @@ class Climb:
         return recording
 
     def _fall_back(self, recording: Recording, error: BaseException) -> None:
+        raise_interrupt(error)
         ladder, raised = self._ladder, Stack.raising(error)
         if isinstance(error, ModelError) and not raised.sites:
             raise error

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autostrategy.backend.legacy.program import LegacyProgram, UnsupportedError, type_code
+from autostrategy.backend.legacy.settings import misread_setting
 from autostrategy.graph import Const, Op, Value
 
 
@@ -67,6 +68,8 @@ def kind_of(op: Op) -> str:
 
 def translate(program: LegacyProgram, op: Op) -> None:
     """Add `op`, which defines the same values as in its graph."""
+    if setting := misread_setting(op):
+        raise UnsupportedError(f"the op {op.kind} with {setting}")
     if kind_of(op) in _RULES:
         _RULES[kind_of(op)](program, op)
     elif kind_of(op) in _ROWS:
@@ -159,7 +162,7 @@ def _batch_norm(program: LegacyProgram, op: Op) -> None:
         raise UnsupportedError("a batch norm without weights or running statistics")
     saved = {slot: mean.like() for slot in ("SavedMean", "SavedVariance")}
     inputs = dict(zip(("X", "Mean", "Variance", "Scale", "Bias"), op.args))
-    outputs = {"Y": op.result, "MeanOut": mean.like(), "VarianceOut": variance.like(), **saved}
+    outputs = {"Y": op.result, "MeanOut": mean, "VarianceOut": variance, **saved}
     attrs = {"epsilon": op.attrs["epsilon"], "data_layout": op.attrs["data_format"]}
     program.add("batch_norm", inputs, outputs, is_test=True, use_global_stats=True, **attrs)
 

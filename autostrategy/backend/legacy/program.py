@@ -108,7 +108,7 @@ class LegacyProgram:
     def _needed(self, outputs: Sequence[Value]) -> list[_Op]:
         needed, ops = set(outputs), []
         for op in reversed(self._ops):
-            if made := [value for value in _values(op.outputs) if value in needed]:
+            if made := [value for value in _values(op.outputs) if value in needed and value not in _values(op.inputs)]:
                 for value in filter(self._sealed.__contains__, made):
                     ops.append(_Op("shape", {"Input": [value]}, {"Out": [Value((len(value.shape),), "int32")]}, {}))
                 ops.append(op)

@@ -1,6 +1,6 @@
 """A parameter whose values only the engine has. It can still be written to; reading it is an error that says why.
 
-One that keeps a copy, in low precision, gets its values back instead as soon as anything uses it.
+One that keeps a copy, in low precision, gets its values back instead when a layer is called or its methods need them.
 """
 
 from collections.abc import Callable
@@ -24,13 +24,20 @@ RELEASED = (
 )
 _COPYING = "numpy __array__ __deepcopy__ __reduce_ex__ cpu clone tolist item __getitem__".split()
 _OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg abs lt le gt ge".split()
+# What Paddle asks of a parameter before it saves, moves or transposes it.
+_WANTS_VALUES = frozenset("_is_initialized value get_tensor place T mT _to _copy_to".split())
 _NOT_WRITES = ("detach_", "requires_grad_", "share_memory_")
 _EDITOR, _COPY = "autostrategy_editor", "autostrategy_copy"
 
 
+def has_values(param: Any) -> bool:
+    """Unlike its own method, this gives none back."""
+    return bool(paddle.Tensor._is_initialized(param))
+
+
 def is_released(param: Any) -> bool:
     """Paddle's initializers and `assign` give a parameter memory again without calling any of its methods."""
-    return isinstance(param, _Released) and not param._is_initialized()  # type: ignore[attr-defined]
+    return isinstance(param, _Released) and not has_values(param)
 
 
 def stays_released(param: Any) -> bool:
@@ -39,6 +46,7 @@ def stays_released(param: Any) -> bool:
         with modes.eager():
             values = tensors.empty(param.shape, tensors.dtype_name(param.dtype))
             tensors.assign(values, copy)
+        restore(param)
         tensors.share(param.get_tensor(), values)
     return is_released(param)
 
@@ -77,7 +85,12 @@ class _Released:
 
     def detach(self) -> Any:
         """Itself, so that a write to the result is not lost."""
-        return self if stays_released(self) else super().detach()  # type: ignore[misc]
+        return self if stays_released(self) else paddle.Tensor.detach(self)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _WANTS_VALUES:
+            stays_released(self)
+        return object.__getattribute__(self, name)
 
     @property
     def data(self) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from autostrategy.backend.state.released import has_values
 from autostrategy.backend.state.scope import ScopeWeight
 from autostrategy.backend.state.weights import EagerWeight, Weight
 
@@ -11,7 +12,7 @@ def is_resident(weight: Weight) -> bool:
     """False for a lazy weight, a released one, and one whose startup program has not run."""
     if isinstance(weight, ScopeWeight):
         return bool(weight.dense._is_initialized())
-    return not isinstance(weight, EagerWeight) or bool(weight.param._is_initialized())
+    return not isinstance(weight, EagerWeight) or has_values(weight.param)
 
 
 @contextmanager

@@ -85,6 +85,8 @@ class EagerWeight(Weight):
         if released.stays_released(param):
             raise ModelError(f"{self.name}: {released.RELEASED}")
         released.restore(param)
+        if self.is_parameter and 0 in self.shape:
+            return tensors.empty(self.shape, self.dtype)
         if not param._is_initialized() and getattr(param, "_init_func", None):
             param.initialize()
         return tensors.alias(param.contiguous()) if param._is_initialized() else None
@@ -97,7 +99,7 @@ class EagerWeight(Weight):
         self._followed = self._address()
 
     def _address(self) -> int | None:
-        return self.param.data_ptr() if self.param._is_initialized() else None
+        return self.param.data_ptr() if released.has_values(self.param) else None
 
     def has_gradient_hooks(self) -> bool:
         """Paddle cannot list them, but it numbers a tensor's hooks in order."""

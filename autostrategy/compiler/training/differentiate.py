@@ -132,7 +132,8 @@ class _Backward:
         rewriter = self._rewriter
         rewriter.at(op, role="backward" if value in self._activations else "weight")
         if value in self._graph.names:
-            rewriter.emit(ACCUMULATE, [grad], into=self._graph.names[value])
+            if value.numel:  # an empty weight is in no bucket
+                rewriter.emit(ACCUMULATE, [grad], into=self._graph.names[value])
         elif value in self._grads:
             like = value.like(sharding=value.sharding.of_gradient)
             snippet = op_builder.call(paddle.add, (grad, grad), {})

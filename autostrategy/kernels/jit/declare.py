@@ -14,10 +14,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from autostrategy.kernels.jit import machine_code
+from autostrategy.kernels.jit import machine_code, pool
 from autostrategy.kernels.jit.definitions import HEADER, PART, WORK, Array, Function, Helper, Parameter, Strided, layout
-from autostrategy.kernels.jit.pool import ENTRY
-from autostrategy.kernels.threads import LINE, Split, scratch, share
+from autostrategy.kernels.jit.parts import LINE, Split, scratch
 from autostrategy.kernels.views import FLOAT_TYPES, address
 
 # C-contiguous arrays, by rank and by whether the kernel writes to them.
@@ -97,7 +96,7 @@ def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., N
     @functools.cache
     def entry(*dtypes: np.dtype) -> tuple[int, Function]:
         start = machine_code.address(function, "".join(dtype.char for dtype in dtypes), lambda: build(dtypes))
-        return start, ENTRY(start)
+        return start, pool.ENTRY(start)
 
     def call(*args: Any, sliced: int = 0, rows: Split = _WHOLE) -> None:
         fields: list[Any] = []
@@ -120,7 +119,7 @@ def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., N
                 fields.append(arg)
         start, run = entry(*dtypes)
         job = pack(start, *rows, floats and scratch(rows.parts * floats), floats, sliced, *fields)
-        if run(job, 0) if rows.parts == 1 else share(job, rows.parts):
+        if run(job, 0) if rows.parts == 1 else pool.current.share(job, rows.parts):
             raise RuntimeError(f"the kernel {function.__name__} failed")
 
     return call

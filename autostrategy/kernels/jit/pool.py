@@ -6,8 +6,10 @@ the index of a part. The caller takes parts too, so a thread that is asleep or h
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
+import os
 import queue
 import threading
 from collections.abc import Callable
@@ -111,11 +113,12 @@ def _functions() -> tuple[Callable[..., int], Callable[..., None]]:
 class Pool:
     """Its threads start with the first job."""
 
-    def __init__(self, helpers: int) -> None:
+    def __init__(self, threads: int) -> None:
+        self.threads = threads  # with the caller's
         self._board, self._turn = _Board(), threading.Lock()
         self._bells: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._asleep: list[Any] = [
-            threading.Thread(target=self._serve, name="autostrategy-kernel", daemon=True) for _ in range(helpers)
+            threading.Thread(target=self._serve, name="autostrategy-kernel", daemon=True) for _ in range(threads - 1)
         ]
         self._started: list[threading.Thread] = []
 
@@ -147,3 +150,16 @@ class Pool:
             _functions()[1](self._board, _PATIENCE)
             self._asleep.append(None)
             is_wanted = self._bells.get()
+
+
+current = Pool(1)
+
+
+def start(threads: int) -> None:
+    global current
+    current = Pool(threads)
+
+
+atexit.register(lambda: current.close())
+if hasattr(os, "register_at_fork"):  # a forked child inherits the pool but not its threads
+    os.register_at_fork(after_in_child=lambda: start(current.threads))

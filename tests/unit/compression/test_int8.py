@@ -45,6 +45,11 @@ def convolutions():
     return nn.Sequential(*first, *second, Calling(lambda x: x.transpose([0, 2, 3, 1])), nn.Linear(8, 4))
 
 
+def lone_norms():
+    """Batch norm that no convolution takes in."""
+    return nn.Sequential(nn.BatchNorm2D(3), nn.Conv2D(3, 4, 3), nn.Flatten(), nn.Linear(144, 8), nn.BatchNorm1D(8))
+
+
 def other_ops():
     def mixed(x):
         y = x.abs() + 1
@@ -106,6 +111,7 @@ def assert_same_samples(found, expected):
 CASES = {
     "mlp": (mlp, ROWS[:, 0]),
     "convolutions": (convolutions, IMAGES),
+    "lone norms": (lone_norms, IMAGES),
     "encoder": (lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(16, 2, 32, activation="gelu"), 2), ROWS),
     "gpt": (lambda: GPT(32, 16, 2, 1, 8), IDS),
     "llama": (lambda: Llama(32, 16, 4, 2, 1, 24), IDS),
@@ -184,6 +190,24 @@ def test_an_export_without_int8_programs_removes_the_earlier_ones(tmp_path, capl
         exported(build, ROWS, tmp_path / "m", strategy)
         assert files() == ["m.json", "m.pdiparams"]
     assert "the int8 programs cannot hold the op atan" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("layer", "setting"),
+    [
+        (lambda: nn.Upsample(scale_factor=1.5), "a scale that is no whole number"),
+        (lambda: nn.Upsample([7, 12]), "a size that is no multiple"),
+        (lambda: nn.Upsample([7, 12], mode="bilinear", align_corners=True), "align_corners"),
+        (lambda: nn.AvgPool2D(4, ceil_mode=True, exclusive=False), "ceil_mode"),
+        (lambda: nn.AdaptiveAvgPool2D(4), "a size that does not divide"),
+        (lambda: nn.Conv2D(6, 2, 3, data_format="NHWC"), "its channels last"),
+        (lambda: nn.Conv2D(4, 2, 3, padding="SAME", dilation=2), "dilated SAME padding"),
+        (lambda: nn.Softplus(2), "a beta"),
+    ],
+)
+def test_a_setting_that_a_runtime_misreads_gets_a_note_and_no_program(tmp_path, caplog, layer, setting):
+    exported(lambda: nn.Sequential(nn.Conv2D(3, 4, 3), layer()), IMAGES, tmp_path / "m")
+    assert f"with {setting}" in caplog.text and not list(tmp_path.glob("*.pdmodel"))
 
 
 def test_the_float_program_keeps_its_rounding_from_onednn(tmp_path):

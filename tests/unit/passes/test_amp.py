@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import paddle
 import pytest
@@ -21,6 +23,7 @@ from static_scripts import feeds, momentum, network, plain_run, static_mode
 
 from autostrategy import auto
 from autostrategy.backend.lower.op_names import current_name
+from autostrategy.backend.state.released import is_released
 from autostrategy.engine import dry_run_text
 from autostrategy.models.gpt import GPT
 
@@ -237,12 +240,25 @@ def test_a_model_with_frozen_weights_can_be_called_and_gives_their_memory_back()
     )
     for _ in range(2):
         engine.step(inputs, labels)
-        assert not model[0].weight._is_initialized()
+        assert is_released(model[0].weight)
         plain.set_state_dict(engine.state_dict())
         np.testing.assert_equal(*(each(paddle.to_tensor(inputs)).numpy() for each in (model, plain)))
     engine.step(inputs, labels)
     del engine
     np.testing.assert_equal(model[0].weight.numpy(), plain[0].weight.numpy())
+
+
+def test_a_model_with_frozen_weights_can_be_saved_copied_and_moved(tmp_path):
+    model, (batch,), path = FROZEN_TASK.build(), FROZEN_TASK.batches([8]), str(tmp_path / "model")
+    engine = auto.Engine(model, FROZEN_TASK.loss, adamw(model), strategy=amp("bfloat16", "o2"))
+    for read in (
+        lambda: paddle.save(model.state_dict(), path) or paddle.load(path)["0.weight"],
+        lambda: copy.deepcopy(model)[0].weight,
+        lambda: model.to("cpu")[0].weight,
+        lambda: model[0].weight.T.T,
+    ):
+        engine.step(*batch)
+        np.testing.assert_equal(read().numpy(), engine.state_dict()["0.weight"])
 
 
 def test_small_writes_to_a_frozen_weight_add_up():
