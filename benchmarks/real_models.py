@@ -29,7 +29,7 @@ from census.case import eager_loss
 from census.models import classification, formers, nlp
 
 CLASSES = classification.CLASSES
-WARM_UP = 2  # some models change their own state in their first call, and are compiled again
+WARM_UP = 8  # updates at most. Some models change their own state in their first calls, and are compiled again.
 
 
 def classifier(make, samples, size):
@@ -162,6 +162,14 @@ def timed(step, batch, threads=1):
     return seconds
 
 
+def warm_up(step, batch):
+    for _ in range(WARM_UP):
+        with mock.patch.object(routines, "_lower", wraps=routines._lower) as lowering:
+            step(batch)
+        if not lowering.called:
+            return
+
+
 def measure(name, chosen, options):
     """The rows take turns on one batch, and the median turn counts. Returns our speed-ups."""
     eager, batch = eager_step(chosen.build), chosen.batch(np.random.default_rng(0))
@@ -170,8 +178,8 @@ def measure(name, chosen, options):
     ours = {
         row: (engine_step(chosen.build, STRATEGIES[row]), 1 if STRATEGIES[row] else threads) for row in options.rows
     }
-    for step, count in [*ours.values()] * WARM_UP:
-        timed(step, batch, count)
+    for step, _ in ours.values():
+        warm_up(step, batch)
     rows = [(eager, threads), *ours.values()]
     turns = [[timed(step, batch, count) for step, count in rows] for _ in range(options.rounds)]
     theirs, *seconds = map(statistics.median, zip(*turns))
@@ -196,8 +204,7 @@ def profile(name, chosen, options):
 
     step, batch = engine_step(chosen.build, STRATEGIES[options.rows[-1]]), chosen.batch(np.random.default_rng(0))
     with mock.patch.object(routines, "_lower", lower_timed):
-        for _ in range(WARM_UP):
-            step(batch)
+        warm_up(step, batch)
     spent.clear()
     total = timeit.timeit(lambda: step(batch), number=options.rounds)
     spent["the optimizer, and between ops"] = total - spent.total()

@@ -24,9 +24,9 @@ def is_dense(*args: Any) -> bool:
     return all(type(arg) is Value and arg.dtype in _FLOATS and arg.is_static and arg.numel for arg in args)
 
 
-def is_large(value: Value) -> bool:
+def is_large(value: Value, times: int = 1) -> bool:
     """Whether a kernel that only passes over it is faster than Paddle's op."""
-    return hinted(value.numel) >= FEWEST_ELEMENTS
+    return hinted(value.numel) >= FEWEST_ELEMENTS * max(times, 1)
 
 
 def is_gpu_dense(*args: Any) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from autostrategy import kernels
 from autostrategy.compiler.pass_manager import register_pass
-from autostrategy.graph import Op
+from autostrategy.graph import Op, Value
 from autostrategy.graph.ir import flatten
 
 from .base import KernelFusion, Match, is_dense, is_large
@@ -42,16 +42,21 @@ def _to_transpose(match: Match) -> Op | None:
     return match.fused(_TRANSPOSE, [x], perm=tuple(perm if root.kind == "transpose" else np.argsort(perm).tolist()))
 
 
+def _has_large_parts(whole: Value, count: int) -> bool:
+    """Each takes a call of its own."""
+    return is_large(whole, count // 2)
+
+
 def _to_concat(match: Match) -> Op | None:
     (parts, axis), whole = match.root.args, match.root.result
-    if not is_dense(*parts) or not is_large(whole) or not number()(axis):
+    if not is_dense(*parts) or not _has_large_parts(whole, len(parts)) or not number()(axis):
         return None
     return match.fused(_CONCAT, parts, axis=int(axis.value))
 
 
 def _to_split(match: Match) -> Op | None:
     whole, axis, parts = match["x"], match.root.args[-1], list(flatten(match.root.outs))
-    if not is_dense(whole, *parts) or not is_large(whole) or not number()(axis):
+    if not is_dense(whole, *parts) or not _has_large_parts(whole, len(parts)) or not number()(axis):
         return None
     return match.fused(_SPLIT, [whole], parts, axis=int(axis.value))
 
