@@ -59,6 +59,7 @@ def write_workload(name, rows, folder):
     paddle.seed(0)
     chosen, batches = recipe(name), 8
     settings = dataclasses.asdict(chosen) | {"workload": name, "micro_batches": MICRO_BATCHES}
+    settings |= {"variant": chosen.variant._asdict()} if "variant" in settings else {}
     (folder / "recipe.json").write_text(json.dumps(settings))
     np.savez(folder / "weights.npz", **{key: value.numpy() for key, value in chosen.build().state_dict().items()})
     dataset = chosen.dataset(batches * chosen.batch_size)
@@ -204,7 +205,7 @@ def _fastest(rows, names):
     return min((name for name in names.split() if name in rows), key=lambda name: rows[name]["seconds"], default=None)
 
 
-def report_targets(results):
+def report_targets(results, peak):
     print("\nspeed-ups; memory is ours over theirs, at the peak and as grown since the imports")
     for workload, ours, theirs, target in TARGETS:
         rows = results.get(workload, {})
@@ -216,7 +217,7 @@ def report_targets(results):
             )
     for workload, (ours, target) in PEAK_SHARES.items():
         if ours := _fastest(results.get(workload, {}), ours):
-            gpt, peak = recipe(workload), 2 * matmul_peak()
+            gpt = recipe(workload)
             per_token = gpt.width * (gpt.layers * (12 * gpt.width + 2 * gpt.seq_len) + gpt.vocab)
             share = 6 * per_token * gpt.batch_size * gpt.seq_len / results[workload][ours]["seconds"] / peak
             print(f"{workload:<14}{ours} runs at {share:.0%} of the matmul peak, {peak / 1e9:.0f} GFLOP/s", end="; ")
@@ -256,15 +257,16 @@ def main():
         parser.error("nothing to run; speed_rows.py lists each workload's rows, and counts must be 1 or more")
     set_up_peers()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    results, sound = {}, True
+    results, sound, peaks = {}, True, [0.0]
     for workload in filter(heats.get, heats):
         rows = results[workload] = {}
         with tempfile.TemporaryDirectory() as folder:
             write_workload(workload, [name for names in heats[workload] for name in names], Path(folder))
             for names in heats[workload]:
                 rows.update(run_heat(names, Path(folder), options.rounds, options.updates))
+                peaks.append(2 * matmul_peak())  # again and again, as one try may meet a slow spell
         sound &= bool(rows) and report(workload, rows) and len(rows) == sum(map(len, heats[workload]))
-    report_targets(results)
+    report_targets(results, max(peaks))
     if any(results.values()):
         (PEERS / "speed.json").write_text(json.dumps(results, indent=1))
         subprocess.run([PEER_PYTHON, HERE / "speed_plot.py", PEERS / "speed.json", PEERS / "speed.png"], check=True)
