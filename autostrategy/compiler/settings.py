@@ -53,8 +53,8 @@ TUNED = ("sharding.enable_tuning", "sharding.tuning_range", "recompute.enable_tu
 def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
     limits.check_world_size(world_size)
     config, pipeline = strategy.mesh, strategy.pipeline
-    # Each number in the section is the size of the axis of that name.
-    sizes = {name: size for name, size in config if type(size) is int and name != DATA}
+    # Each other number in the section is the size of the axis of that name.
+    sizes = {name: size for name, size in config if type(size) is int and name not in (DATA, "ep", "cp")}
     sizes.setdefault(PIPELINE, pipeline.pp_degree)
     replica = math.prod(sizes.values())
     mesh = Mesh(dp=config.dp or max(world_size // replica, 1), sp=config.sp, **sizes)

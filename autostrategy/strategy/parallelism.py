@@ -11,7 +11,7 @@ from autostrategy.strategy.values import Index, Pattern, inert, setting
 
 class MeshConfig(Section):
     dp: int | None = setting(
-        None, "Data-parallel size. Null takes the ranks that mp and pp leave.", ge=1, limit=limits.RANKS
+        None, "Data-parallel size. Null takes the ranks that mp, cp and pp leave.", ge=1, limit=limits.RANKS
     )
     mp: int = setting(1, "Tensor-parallel size: the ranks over which each weight is split.", ge=1, limit=limits.RANKS)
     pp: int | None = setting(
@@ -20,6 +20,10 @@ class MeshConfig(Section):
         ge=1,
         limit=limits.RANKS,
     )
+    ep: int = setting(
+        1, "Expert-parallel size: the dp ranks over which experts are spread. It divides dp.", ge=1, limit=limits.RANKS
+    )
+    cp: int = setting(1, "Context-parallel size: the ranks over which a sequence is split.", ge=1, limit=limits.RANKS)
     sp: bool = setting(False, "Also split the sequence dimension over the mp ranks.")
 
 
