@@ -8,6 +8,7 @@ from autostrategy.strategy import Strategy
 from autostrategy.utils import blas
 
 if TYPE_CHECKING:
+    from autostrategy.annotations.experts import experts
     from autostrategy.annotations.fetch import fetch
     from autostrategy.annotations.mesh import ProcessMesh, create_mesh, get_mesh, set_mesh
     from autostrategy.annotations.regions import amp_guard, exclude_ops_in_recompute, recompute
@@ -29,6 +30,7 @@ __all__ = [
     "amp_guard",
     "create_mesh",
     "exclude_ops_in_recompute",
+    "experts",
     "fetch",
     "get_mesh",
     "new_pass",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Imported on first use, so that a Strategy needs no Paddle.
 _LAZY = {
+    "annotations.experts": ("experts",),
     "annotations.fetch": ("fetch",),
     "annotations.regions": ("amp_guard", "exclude_ops_in_recompute", "recompute"),
     "annotations.mesh": ("ProcessMesh", "create_mesh", "get_mesh", "set_mesh"),

@@ -12,7 +12,7 @@ class DataParallelOptimization(Pass):
     provides = ("bucket_size",)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        if context.mesh.dp == 1:
+        if context.mesh[context.mesh.copies] == 1:
             context.no_effect("dp_optimization.enable", "there is one data-parallel rank")
             return graph
         numel = max(int(self.config.fuse_grad_size_in_MB * 2**20) // 4, 1)

@@ -15,7 +15,6 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.shards import Entry, Part
 from autostrategy.graph import Member
 from autostrategy.graph.dtypes import ITEMSIZE, widened
-from autostrategy.graph.mesh import REPLICA
 from autostrategy.runtime.state.buckets import BucketState
 from autostrategy.runtime.state.sources import Source, Unplaced
 from autostrategy.runtime.state.training_state import State
@@ -39,7 +38,7 @@ def entries_of(source: Source, model: Model, optimizer: Optimizer | None, rank: 
 
 def _has_first_copy(source: Source, rank: int, name: str) -> bool:
     if isinstance(source, State) and name in source.bucket_of:
-        return source.has_first_copy(name) and source.axes.data_rank == 0
+        return source.has_first_copy(name) and source.axes.index(source.bucket_of[name].reduced_over[0]) == 0
     return rank == 0
 
 
@@ -58,13 +57,7 @@ def _whole(name: str, slot: str, tensor: Tensor) -> Entry:
 
 
 def _bucketed(state: State, bucket_state: BucketState) -> Iterator[Entry]:
-    axes = state.axes
-    # Replicas hold the same range, so each writes a share of it.
-    replica, replicas = axes.index(REPLICA), len(axes.ranks(REPLICA))
-    start, stop = (
-        bucket_state.start + (bucket_state.stop - bucket_state.start) * r // replicas for r in (replica, replica + 1)
-    )
-    for member, low, high in bucket_state.bucket.within(start, stop):
+    for member, low, high in bucket_state.bucket.within(*state.share_of(bucket_state)):
         if not state.has_first_copy(member.name):
             continue
         weight = state.model.weights[member.name]

@@ -63,7 +63,7 @@ def load_strategy(
 
 def fewest_ranks(strategy: "Strategy") -> int:
     mesh = strategy.mesh
-    return (mesh.dp or 1) * mesh.mp * (mesh.pp or strategy.pipeline.pp_degree)
+    return (mesh.dp or mesh.ep) * mesh.cp * mesh.mp * (mesh.pp or strategy.pipeline.pp_degree)
 
 
 def require_paddle() -> None:

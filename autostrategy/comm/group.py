@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import paddle
 
-from autostrategy.backend import process_groups
+from autostrategy.backend import process_groups, tensors
 from autostrategy.backend.process_groups import nbytes, numel
 from autostrategy.comm.channel import Channel
 
@@ -79,6 +79,20 @@ class Group:
             self._count(nbytes(shard) * (self.size - 1))
         elif numel(out) and out.data_ptr() != shard.data_ptr():
             process_groups.copy_into(out, shard)
+
+    def all_to_all(self, flat: paddle.Tensor, sizes: np.ndarray, what: str) -> paddle.Tensor:
+        """Member i sends the next `sizes[i, j]` elements to member j. Returns those that arrive, by their senders."""
+        # Paddle divides by a tensor's length, and takes an empty part for the whole.
+        if sizes.shape != (self.size, self.size) or sizes.min() < 1 or numel(flat) != sizes[self.rank].sum():
+            raise ValueError(f"{describe(flat)} cannot be sent in parts of {sizes.tolist()}")
+        if not self._channel:
+            return flat
+        dtype = process_groups.dtype_name(flat)
+        out = tensors.empty([int(sizes[:, self.rank].sum())], dtype)
+        with self._channel.transfer(what, f"all_to_all of {sizes.sum()} {dtype}") as transport:
+            transport.all_to_all(out, flat, sizes)
+        self._count(int(numel(flat) - sizes[self.rank, self.rank]) * flat.element_size())
+        return out
 
     def broadcast(self, tensor: paddle.Tensor, root_index: int, what: str) -> None:
         if not 0 <= root_index < self.size:

@@ -28,6 +28,7 @@ from autostrategy.errors import ModelError, raise_interrupt
 from autostrategy.graph import Graph
 from autostrategy.graph.analysis import dce
 from autostrategy.graph.ir import STORE
+from autostrategy.graph.mesh import EXPERT
 from autostrategy.graph.primitives.batch import POST
 from autostrategy.graph.primitives.python import CONDITIONAL, regions_of
 from autostrategy.graph.symbols import Binding
@@ -50,8 +51,12 @@ class Compiler:
         note: Callable[[str], None],
         passes: Sequence[Pass] = (),
         traces: dict[Hashable, Graph] | None = None,
+        rank: int = 0,
     ) -> None:
-        """Compilers of one model share their `traces`, as tracing takes longer than all passes."""
+        """Compilers of one model share their `traces`, as tracing takes longer than all passes.
+
+        The graphs of all ranks are alike, but each names the experts of its own `rank`.
+        """
         strategy.check()
         self._traces = traces
         self.model, self.optimizer, self.strategy = model, optimizer, strategy
@@ -61,6 +66,7 @@ class Compiler:
         self.batch_split = BatchSplit.of(strategy, strategy.pipeline.enable or self.mesh.pp > 1)
         self.manager = PassManager(passes_for(strategy, self.mesh, passes))
         self.context = Context(self.mesh, device, optimizer, note=note, where=strategy.where, model=model)
+        self.context.expert_rank = self.mesh.index(rank, EXPERT)
         for item in self.manager.passes:
             item.adopt(model, self.context)
         # The graph whose placement of the weights all plans share. It changes with what is trained.
@@ -70,7 +76,9 @@ class Compiler:
         self._trained: frozenset[str] = frozenset()
         self._written: frozenset[str] = frozenset()
         self._moments = optimizer.moments() if optimizer else {}
-        self.plans = PlanCache(may_fall_back=strategy.eager_regions, is_split=self.mesh.size > self.mesh.dp)
+        self.plans = PlanCache(
+            may_fall_back=strategy.eager_regions, is_split=self.mesh.size * self.mesh.ep > self.mesh.dp
+        )
         self._generic = GenericPlans(self.mesh.dp == 1 and self.batch_split.keeps_whole, self._run_eagerly, note)
         self._divider = Divider(model, strategy, self.batch_split, self._forward, note, self._generic)
 
@@ -109,6 +117,7 @@ class Compiler:
     ) -> tuple[Request, list[list[MicroBatch]]]:
         """What to compile for the largest micro-batch, and every dp rank's micro-batches."""
         self.follow_optimizer()
+        self.model.spreads_experts = self.mesh.ep > 1
         self.plans.next_batch()
         with collector_paused():
             request, micro_batches = self._divider.divide(Request(mode, tuple(specs), outputs=outputs), shares)
@@ -126,6 +135,7 @@ class Compiler:
         arrays: Sequence[np.ndarray] | None = None,
     ) -> Plan:
         """For a micro-batch of these `arrays`. `history` receives the graph as it was traced, and after each pass."""
+        self.model.spreads_experts = self.mesh.ep > 1
         key = (request, condition := self.model.condition())
         if history is None and (plan := self.plans.find(key, arrays)):
             return plan
@@ -173,7 +183,7 @@ class Compiler:
 
     def _forward(self, request: Request, arrays: Sequence[np.ndarray] | None, view: View) -> Graph:
         traces = {} if self._traces is None or is_following() else self._traces
-        key = request.mode, request.specs, view
+        key = request.mode, request.specs, view, self.model.spreads_experts
         graph = traces.get(key)
         if graph is None or not fits(graph, arrays):
             graph = traces[key] = self.model.trace(request.mode, request.specs, arrays, view)

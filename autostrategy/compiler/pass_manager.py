@@ -42,6 +42,7 @@ class Context:
     running: str = ""
     model: Model | None = None
     stepped: frozenset[str] = frozenset()  # the weights that have been updated
+    expert_rank: int = 0  # this rank's index along ep
 
     def own(self, name: str, shape: Sequence[int], dtype: str, initial: Callable[[], np.ndarray]) -> Variable:
         """State of the pass's own, which checkpoints keep. Ops can read it once it is among the graph's variables.

@@ -23,7 +23,7 @@ def fits(graph: Graph, arrays: Sequence[np.ndarray] | None, binding: Binding | N
 class PlanCache:
     def __init__(self, may_fall_back: bool, is_split: bool) -> None:
         """Where the model `is_split` over ranks, a new region could undo that, so changing state only compiles anew."""
-        self._may_fall_back, self._is_split = may_fall_back, is_split
+        self._may_fall_back, self.is_split = may_fall_back, is_split
         self._plans: OrderedDict[Plan, Hashable] = OrderedDict()  # the last used is last
         self._by_key: dict[Hashable, list[Plan]] = {}
         self._changes: dict[Plan, list[object]] = {}  # to Python's state, which is looked at once for a batch
@@ -68,7 +68,7 @@ class PlanCache:
             current[0].give_up_branches(current[1:])
         elif not current:
             self._has_changed = True
-            if self._changing + 1 >= _MOST_CHANGES and not self._is_split:
+            if self._changing + 1 >= _MOST_CHANGES and not self.is_split:
                 plans[0].graph.assumes.give_up_state(self._changed(plans[0]))
 
     def note_other_weights(self, graph: Graph) -> None:

@@ -9,7 +9,7 @@ from autostrategy import limits
 from autostrategy.compiler.pass_manager import fusion_notes, known_passes
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
-from autostrategy.graph.mesh import DATA, PIPELINE
+from autostrategy.graph.mesh import DATA, EXPERT, PIPELINE
 from autostrategy.graph.name_patterns import within
 from autostrategy.strategy import Strategy
 from autostrategy.utils.terminal import Lines
@@ -54,7 +54,7 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
     limits.check_world_size(world_size)
     config, pipeline = strategy.mesh, strategy.pipeline
     # Each other number in the section is the size of the axis of that name.
-    sizes = {name: size for name, size in config if type(size) is int and name not in (DATA, "ep", "cp")}
+    sizes = {name: size for name, size in config if type(size) is int and name not in (DATA, EXPERT)}
     sizes.setdefault(PIPELINE, pipeline.pp_degree)
     replica = math.prod(sizes.values())
     mesh = Mesh(dp=config.dp or max(world_size // replica, 1), sp=config.sp, **sizes)
@@ -71,7 +71,12 @@ def mesh_for(strategy: Strategy, world_size: int) -> Mesh:
             f"mesh {mesh} needs {needs} ranks, but there {'is' if world_size == 1 else 'are'} {world_size}; "
             f"start {mesh.size} (--nproc_per_node, or a command's --nproc or --world-size) or change the mesh"
         )
-    return mesh
+    if mesh.dp % config.ep:
+        raise StrategyError(
+            f"{strategy.where('mesh.ep')}: {config.ep} does not divide the {mesh.dp} data-parallel "
+            f"rank{'s' * (mesh.dp > 1)} of mesh {mesh}; start a multiple of {replica * config.ep} ranks, or lower it"
+        )
+    return mesh.resized(ep=config.ep)
 
 
 def _switches(strategy: Strategy, field: str) -> Iterator[tuple[str, Any]]:

@@ -31,9 +31,10 @@ def reached(graph: Graph, offered: Collection[str]) -> frozenset[str]:
 
 
 def conditional(graph: Graph, names: Collection[str]) -> frozenset[str]:
-    """Those of `names` that only eager regions read, and as the model's own weights."""
+    """Those of `names` that only eager regions read, and as the model's own weights, and of experts it may skip."""
     inputs = (about for region in regions_of(graph) for part in region.parts for about in part.inputs)
-    return frozenset(
+    skippable = graph.assumes.skippable if graph.assumes else frozenset()
+    return skippable.intersection(names).union(
         about.key
         for about in inputs
         if about.is_weight

@@ -149,7 +149,7 @@ class Estimator:
     def _slot_bytes(self, bucket: Bucket, resident: bool = True) -> dict[str, int]:
         storage, sizes = self._graph.storage, {}
         for name, (dtype, sharded) in bucket.slots(storage).items():
-            numel = bucket.numel // (storage.shard_degree if sharded else 1)
+            numel = bucket.numel // (storage.degree(bucket) if sharded else 1)
             if resident and (offload := storage.offload(name)):
                 numel = 0 if offload.rest_on_host else offload.kept(numel)
             sizes[name] = numel * ITEMSIZE[dtype]
@@ -158,7 +158,7 @@ class Estimator:
     def _scratch(self, bucket: Bucket) -> int:
         """An update holds a scaled copy of a tile of gradients, and the buffers through which slots are staged."""
         storage = self._graph.storage
-        shard, staging = bucket.numel // storage.shard_degree, storage.staging or Offload()
+        shard, staging = bucket.numel // storage.degree(bucket), storage.staging or Offload()
         away = [spec.dtype for name, spec in bucket.slots(storage).items() if storage.offload(name)]
         staged = min(staging.buffers * staging.tile, shard) * sum(ITEMSIZE[dtype] for dtype in away)
         return staged + 4 * min(staging.tile, shard, max(member.end - member.offset for member in bucket.members))

@@ -13,13 +13,24 @@ from autostrategy.compiler.plan import Plan
 from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.graph.ir import STORE
-from autostrategy.graph.mesh import DATA, REPLICA, SHARD, WORLD
+from autostrategy.graph.mesh import (
+    DATA,
+    DATA_CONTEXT,
+    EXPERT,
+    EXPERT_DATA,
+    EXPERT_REPLICA,
+    EXPERT_SHARD,
+    REPLICA,
+    SHARD,
+    WORLD,
+)
 from autostrategy.graph.primitives.batch import RANK_SUM, joins_batch
 from autostrategy.graph.primitives.python import CONDITIONAL, may_miss, regions_of
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.trial import Trial
 
 _WHAT = "the comparison of the branches that the model took"
+_ACROSS_DP = (DATA, DATA_CONTEXT, SHARD, REPLICA, EXPERT_DATA, EXPERT_SHARD, EXPERT_REPLICA)
 
 
 class _Traits(NamedTuple):
@@ -39,11 +50,13 @@ def _digest(facts: Any) -> str:
 
 def _traits_of(plan: Plan) -> _Traits:
     if (graph := plan.graph) not in _traits:
-        collectives = (op for op in graph.ops if op.mesh_axis in (DATA, SHARD, REPLICA) and op.bucket)
+        # Ranks have different experts, each under its own name.
+        first = {name: graph.peers(name)[0] for name in graph.variables}
+        collectives = (op for op in graph.ops if op.mesh_axis == EXPERT or (op.bucket and op.mesh_axis in _ACROSS_DP))
         summed = {name: out.value.shape for name, out in graph.outputs.items() if out.combine in ("sum", "mean")}
         shared = (
-            [(name, CONDITIONAL in each.marks) for name, each in sorted(graph.variables.items()) if each.trainable],
-            sorted({op.into for op in graph.ops if op.into}),
+            sorted((first[n], CONDITIONAL in each.marks) for n, each in graph.variables.items() if each.trainable),
+            sorted({first[op.into] for op in graph.ops if op.into}),
             [(op.kind, op.role, op.stage, str(op.bucket)) for op in collectives],
             sorted({graph.names[op.args[0]] for op in graph.ops if op.impl is STORE}),
             [(name, name in summed or output.combine) for name, output in graph.outputs.items()],
@@ -121,8 +134,9 @@ class Agreement:
 
     def idle(self, trial: Trial) -> frozenset[str]:
         """The weights that have yet to get their first gradient on any rank."""
-        variables = self._plans[0].graph.variables
-        waiting = {name for name, each in variables.items() if CONDITIONAL in each.marks} - self._compiler.stepped
+        graph = self._plans[0].graph
+        marked = (name for name, each in graph.variables.items() if CONDITIONAL in each.marks)
+        waiting = {peer for name in marked for peer in graph.peers(name)} - self._compiler.stepped
         ranks = self._exchange([sorted(waiting), sorted(waiting & trial.with_gradient)])
         return frozenset.intersection(*(frozenset(waited) - set(reached) for waited, reached in ranks))
 
@@ -140,7 +154,7 @@ class Agreement:
             raise trial.error or ModelError(error)
         ladder, before = self._assumes.ladder, self._assumes.ladder.version
         ladder.learn(misses, batch, may_widen)
-        if ladder.version != before and self._compiler.mesh.size > self._compiler.mesh.dp:
+        if ladder.version != before and self._compiler.plans.is_split:
             self._compiler.forget_layout()  # a new region may not fit the cuts and the splits
         return False
 

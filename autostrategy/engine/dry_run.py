@@ -70,7 +70,7 @@ class DryRun(Preview):
             self._notes.update(dict.fromkeys([*search.notes, choose.announcement(best, self.cost_model)]))
             strategy, traces = best.strategy, search.problem.traces
         model, optimizer, passes = session.model, session.optimizer, session.passes
-        compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)
+        compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces, rank or 0)
         self.history: list[tuple[str, Graph]] = []
         if compiler.batch_split.divides([batch.samples] * compiler.mesh.dp):
             batch.check_rows()

@@ -79,6 +79,7 @@ def _forward_graph(session: Session, signature: Signature) -> tuple[Graph, list[
     """
     if isinstance(session.model, ProgramModel):
         return inference.fetched_graph(session.model)
+    session.model.spreads_experts = False
 
     def traced(specs: Sequence[Spec]) -> Graph:
         graph = session.model.trace("predict", specs)

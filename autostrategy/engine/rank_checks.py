@@ -53,7 +53,8 @@ def same_setup(group: Group, strategy: Strategy, model: Model, optimizer: Optimi
 
 
 def same_graph(group: Group, graph: Graph) -> None:
-    facts = {f"op {index}": f"{op.kind} in {op.layer or 'the model'}" for index, op in enumerate(graph.ops)}
+    is_alike = not any(variable.peers for variable in graph.variables.values())  # or else ranks have other experts
+    facts = {f"op {n}": op.kind + f" in {op.layer or 'the model'}" * is_alike for n, op in enumerate(graph.ops)}
     feeds: dict[str, Any] = {f"feed {index}": (value.shape, value.dtype) for index, value in enumerate(graph.feeds)}
     feeds |= {guard.key: guard.value for guard in graph.assumes.guards} if graph.assumes else {}
     if _difference(group, feeds, "feeds"):  # ranks that bring other batches have other ops, on weights that lie alike

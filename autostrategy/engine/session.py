@@ -97,8 +97,8 @@ class Session:
 
     @cached_property
     def compiler(self) -> Compiler:
-        size, device = self.axes.world.size, modes.device()
-        return Compiler(self.model, self.optimizer, self.strategy, size, device, self.note, self.passes, self.traces)
+        job, subject = self.axes.world, (self.model, self.optimizer, self.strategy)
+        return Compiler(*subject, job.size, modes.device(), self.note, self.passes, self.traces, job.rank)
 
     @property
     def plan(self) -> Plan | None:

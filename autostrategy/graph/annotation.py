@@ -9,6 +9,7 @@ from autostrategy.graph.ir import Primitive
 RECOMPUTE, EXCLUDED, GUARDED = "recompute", "exclude_ops_in_recompute", "amp_guard"
 SHARD = "shard"  # the key of the mark, on a variable or on an ANNOTATION op
 MESH = "mesh"  # the key of the mark that lists the ranks of an op or a variable, as in "2,3"
+EXPERT_OP = "expert"  # the key of the mark on the ops of a rank's experts, whose rows depend on the data
 
 # Bears the mark for its operand. It counts as an effect so that it lasts until tensor parallelism reads it.
 ANNOTATION = Primitive("annotation", lambda ctx, op, x: (), effect=True)

@@ -22,6 +22,8 @@ def selections(graph: Graph) -> list[Op]:
 
 def _lengths(op: Op, result: Value, given: dict[Value, Value]) -> int:
     """The product of the result's open dimensions, at most. `given` has the operands, with their bounds."""
+    if "_expected" in op.attrs:  # a pass knows better
+        return op.attrs["_expected"]
     known = [math.prod(new.shape[axis] for axis, n in enumerate(old.shape) if n < 0) for old, new in given.items()]
     opened = [length for length, old in zip(known, given) if _is_open(old)]
     if _selects(op):

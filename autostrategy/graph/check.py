@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autostrategy.errors import PrintableError
 from autostrategy.graph.ir import LOAD, ROLES, STORE, Graph, Op, Value
-from autostrategy.graph.mesh import Mesh
+from autostrategy.graph.mesh import EXPERT, Mesh
 from autostrategy.graph.seeds import is_unseeded
 from autostrategy.graph.sharding import REPLICATED
 
@@ -53,7 +53,7 @@ def _seeds(it: Checked) -> Iterator[str]:
 
 
 def _shardings(it: Checked) -> Iterator[str]:
-    graph, axes = it.graph, set(it.mesh.model_axes)
+    graph, axes = it.graph, {*it.mesh.model_axes, EXPERT}
     made = (value for op in graph.ops for value in op.results if value.sharding is not REPLICATED)
     for value in (*graph.names, *made):
         sharding, dims = value.sharding, [shard.dim for shard in value.sharding.shards]

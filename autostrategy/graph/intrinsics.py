@@ -26,6 +26,13 @@ class Intrinsic(Enum):
     TAKE_SLICE = auto()
     ON_FIRST_RANK = auto()
 
+    DEAL = auto()
+    UNDEAL = auto()
+    JOIN = auto()
+    SUM_AND_DEAL = auto()
+    REDEAL = auto()
+    ZERO_PADDING = auto()
+
     ACCUMULATE = auto()
     ALL_REDUCE_GRADS = auto()
     REDUCE_SCATTER_GRADS = auto()

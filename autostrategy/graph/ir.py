@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from autostrategy.graph.dtypes import ITEMSIZE, is_float
 from autostrategy.graph.intrinsics import Intrinsic
-from autostrategy.graph.mesh import Mesh
+from autostrategy.graph.mesh import EXPERT, Mesh
 from autostrategy.graph.sharding import REPLICATED, Sharding
 from autostrategy.graph.storage import Bucket, StorageConfig
 from autostrategy.schedule import Schedule
@@ -221,6 +221,12 @@ class Variable:
     is_weight: bool = False  # a float parameter that forward never writes: it may be bucketed and sharded
     trainable: bool = False  # the optimizer has it, and the loss gives it a gradient
     marks: Mapping[str, str] = field(default_factory=dict)  # annotations, such as auto.shard_tensor's
+    peers: tuple[str, ...] = ()  # for one expert's weight, the name of that in its place on each ep rank
+
+    @property
+    def is_of_experts(self) -> bool:
+        """Whether ep ranks hold different values in its place."""
+        return bool(self.peers or self.value.sharding.over(EXPERT))
 
 
 class Feed(NamedTuple):
@@ -271,6 +277,10 @@ class Graph:
     def bucket_of(self) -> dict[str, Bucket]:
         """The bucket of each weight that is in one."""
         return {member.name: bucket for bucket in self.buckets for member in bucket.members}
+
+    def peers(self, name: str) -> tuple[str, ...]:
+        """The weights for which one stands, on all ranks."""
+        return (name in self.variables and self.variables[name].peers) or (name,)
 
     def owners(self, bucket: Bucket) -> list[int]:
         """The pipeline ranks that hold a bucket."""

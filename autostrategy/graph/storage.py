@@ -4,11 +4,12 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from autostrategy.graph.dtypes import LOW_PRECISION, widened
-from autostrategy.graph.mesh import DATA, REPLICA, SHARD, Mesh
+from autostrategy.graph.mesh import DATA, EXPERT_DATA, EXPERT_REPLICA, EXPERT_SHARD, REPLICA, SHARD, Mesh
 
 TILE = 1 << 20  # the most elements that the optimizer works on at once
 SLOT_KINDS = ("param", "grad", "master", "moment")
@@ -60,6 +61,7 @@ class Offload:
 @dataclass(frozen=True)
 class StorageConfig:
     shard_degree: int = 1
+    expert_shard_degree: int = 1  # of the ranks that have the same experts
     shard_state: bool = False
     shard_grads: bool = False
     shard_params: bool = False
@@ -74,7 +76,11 @@ class StorageConfig:
 
     def axes_in(self, mesh: Mesh) -> Mesh:
         """`mesh` with the axes along which the state is sharded and replicated."""
-        return mesh.factored(DATA, REPLICA, SHARD, self.shard_degree)
+        return _with_shards(mesh, self.shard_degree, self.expert_shard_degree)
+
+    def degree(self, bucket: "Bucket") -> int:
+        """The ranks that share one copy of a bucket's state."""
+        return self.expert_shard_degree if bucket.has_experts else self.shard_degree
 
     def offload(self, slot: str) -> Offload | None:
         if slot == "param":
@@ -85,6 +91,12 @@ class StorageConfig:
     def staging(self) -> Offload | None:
         """How an update passes over offloaded slots, if there are any."""
         return self.offload_state or self.offload_params
+
+
+@lru_cache(maxsize=64)
+def _with_shards(mesh: Mesh, degree: int, expert_degree: int) -> Mesh:
+    mesh = mesh.factored(mesh.copies, REPLICA, SHARD, degree)
+    return mesh.factored(EXPERT_DATA, EXPERT_REPLICA, EXPERT_SHARD, expert_degree)
 
 
 class Member(NamedTuple):
@@ -116,6 +128,19 @@ class Bucket:
     trainable: bool
     moments: tuple[str, ...] = ()
     reduced_over: tuple[str, ...] = (DATA,)  # the axes along which ranks hold terms of its gradients
+
+    @property
+    def has_experts(self) -> bool:
+        return EXPERT_DATA in self.reduced_over
+
+    @property
+    def shard_axis(self) -> str:
+        """A factor of the first axis that it is reduced over. `replica_axis` is the other."""
+        return EXPERT_SHARD if self.has_experts else SHARD
+
+    @property
+    def replica_axis(self) -> str:
+        return EXPERT_REPLICA if self.has_experts else REPLICA
 
     def slots(self, storage: StorageConfig) -> dict[str, SlotSpec]:
         """The flat buffers that last from one update to the next."""

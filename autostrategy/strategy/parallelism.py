@@ -34,7 +34,7 @@ class ShardingConfig(Section):
     stage: int = setting(1, "1 shards optimizer state, 2 gradients too, 3 parameters too.", ge=1, le=3)
     degree: int = setting(
         8,
-        "Ranks that share one copy of the state, capped at the dp size. A divisor of the dp size shards "
+        "Ranks that share one copy of the state, capped at dp x cp. A divisor of that shards "
         "within groups and replicates across them.",
         ge=1,
     )

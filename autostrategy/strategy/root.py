@@ -168,9 +168,11 @@ class Strategy(Section):
         stages, degree = self.mesh.pp, self.pipeline.pp_degree
         if stages is not None and degree not in (1, stages):
             yield "mesh.pp", f"is {stages}, but pipeline.pp_degree is {degree}; set only one of them"
-        ranks = (self.mesh.dp or 1) * self.mesh.mp * (stages or degree)
-        if problem := limits.RANKS.problem(ranks):
-            yield "mesh", f"dp x mp x pp = {problem}; make an axis smaller"
+        mesh = self.mesh
+        if mesh.dp and mesh.dp % mesh.ep:
+            yield "mesh.ep", f"is {mesh.ep}, which does not divide mesh.dp, {mesh.dp}; experts are spread over dp ranks"
+        if problem := limits.RANKS.problem((mesh.dp or mesh.ep) * mesh.cp * mesh.mp * (stages or degree)):
+            yield "mesh", f"dp x {'cp x ' * (mesh.cp > 1)}mp x pp = {problem}; make an axis smaller"
         sharding = self.sharding
         if self.offload.param.device != "none" and not (sharding.enable and sharding.stage == 3):
             yield "offload.param.device", "needs sharded parameters; set sharding: {enable: true, stage: 3}"

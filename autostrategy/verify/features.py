@@ -24,6 +24,8 @@ _FEATURES = {
     "gradient_merge": ("gradient_merge",),
     "gradient_scale": ("gradient_scale",),
     "pipeline": ("pipeline", "mesh.pp", "mesh.dp"),
+    "mesh.ep": ("mesh.ep",),
+    "mesh.cp": ("mesh.cp", "mesh.dp"),
     "mesh.sp": ("mesh.sp",),
     "mesh.mp": ("mesh.mp", "mesh.dp"),
 }

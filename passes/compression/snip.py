@@ -114,10 +114,10 @@ def _mask(state: State, scored: list[tuple[Blocks, np.ndarray]], ratio: float, r
 
 def _whole_gradient(state: State, name: str) -> np.ndarray:
     bucket_state, storage = state.bucket_state_of(name), state.layout.storage
-    if bucket_state and storage.shard_degree > 1 and not storage.shard_grads:
+    if bucket_state and storage.degree(bucket_state.bucket) > 1 and not storage.shard_grads:
         # At stage 1 the buffer is whole, but only this rank's range of it has been reduced.
         slot, what = bucket_state.slot("grad"), f"the gather of the gradient of {name}"
-        state.axes.group("shard").all_gather(
+        state.axes.group(bucket_state.bucket.shard_axis).all_gather(
             slot.read(0, slot.stop), slot.read(bucket_state.start, bucket_state.stop), what
         )
     return tensors.to_numpy(state.whole(name, "grad"))

@@ -31,7 +31,7 @@ class OffloadState(Pass):
         params, state = (self._target(name, context) for name in ("param", "optimizer"))
         if not params and not state:
             return graph
-        shards = [bucket.numel // graph.storage.shard_degree for bucket in graph.buckets] or [1]
+        shards = [bucket.numel // graph.storage.degree(bucket) for bucket in graph.buckets] or [1]
         tile = min(TILE, max(max(shards) // _FEWEST_TILES, _SMALLEST_TILE))
         if params:
             tile = max(min(tile, param.buffer_size or tile), 1)

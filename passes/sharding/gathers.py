@@ -10,7 +10,6 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Bucket, Graph, Op, Primitive, Value
 from autostrategy.graph.analysis import downstream, from_batch, routine_of, successors
 from autostrategy.graph.ir import map_args
-from autostrategy.graph.mesh import SHARD
 from autostrategy.graph.primitives.buckets import GATHER_WEIGHTS, in_place
 from autostrategy.runtime.context import ExecutionContext
 
@@ -86,8 +85,8 @@ class _Gathers:
     def _flat(self, bucket: Bucket, routine: tuple[str, int]) -> Value:
         if (bucket.number, routine) not in self._known:
             flat = Value((bucket.numel,), bucket.dtype)
-            gather = GATHER_WEIGHTS if self._graph.storage.shard_degree > 1 else in_place(GATHER_WEIGHTS)
-            self.rewriter.emit(gather, [], [flat], bucket=bucket, axis=SHARD)
+            gather = GATHER_WEIGHTS if self._graph.storage.degree(bucket) > 1 else in_place(GATHER_WEIGHTS)
+            self.rewriter.emit(gather, [], [flat], bucket=bucket, axis=bucket.shard_axis)
             self._known[bucket.number, routine] = flat
         return self._known[bucket.number, routine]
 

@@ -1,5 +1,7 @@
 """From the sharding settings to what is divided, and into which buckets."""
 
+import math
+
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
@@ -19,18 +21,20 @@ class ZeroSharding(Pass):
     provides = ("shards",)
 
     def apply(self, graph: Graph, context: Context) -> Graph:
-        config, dp = self.config, context.mesh.dp
+        config, dp = self.config, context.mesh[context.mesh.copies]
         degree = min(config.degree, dp)
         if dp % degree:
+            which = "dp x cp" if context.mesh.cp > 1 else "data-parallel"
             divisors = ", ".join(str(n) for n in range(1, dp + 1) if dp % n == 0)
             raise StrategyError(
-                f"{context.where('sharding.degree')}: {degree} does not divide the {dp} data-parallel ranks; "
+                f"{context.where('sharding.degree')}: {degree} does not divide the {dp} {which} ranks; "
                 f"choose one of {divisors}"
             )
         if degree == 1:
             context.note(f"{context.where('sharding.enable')}: each shard group has one rank, so no state is divided")
         return graph.with_storage(
             shard_degree=degree,
+            expert_shard_degree=degree // math.gcd(degree, context.mesh.ep) if context.mesh.ep > 1 else 1,
             shard_state=True,
             shard_grads=config.stage >= 2,
             shard_params=config.stage == 3,

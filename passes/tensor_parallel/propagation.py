@@ -103,7 +103,8 @@ class Propagator:
         outs = map_args(op.outs, lambda value: local_type(value, layouts[value], self._parts))
         seed = op.seed
         if seed and sharding.factor:  # ranks draw alike for a tensor that each holds whole
-            seed = self._rewriter.feed(self._graph.feeds[seed]._replace(axes=(TENSOR,)), seed.shape, seed.dtype)
+            feed = self._graph.feeds[seed]
+            seed = self._rewriter.feed(feed._replace(axes=(*feed.axes, TENSOR)), seed.shape, seed.dtype)
         local = op.replace(args=args, outs=outs, seed=seed, origin=self._rewriter.origin)
         results = emit_local(self._rewriter, local, op, sharding.factor)
         for (value, layout), result in zip(layouts.items(), results):
@@ -116,7 +117,7 @@ class Propagator:
 
     def _summed_layout(self, value: Value) -> Layout:
         context, axis = self._context, len(value.shape) - 2
-        if not context.mesh.sp or axis < 0 or value not in self._choices.batched:
+        if not context.mesh.sp or axis < 0 or value not in self._choices.batched or not value.is_static:
             return REPLICATE
         if value.shape[axis] % self._parts:
             context.note(f"{context.where('mesh.sp')}: a length that does not divide by {self._parts} stays whole")

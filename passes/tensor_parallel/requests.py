@@ -66,7 +66,7 @@ def _check_fit(
     place: str, ranks: Sequence[int], needs: Mapping[str, int], sizes: Mapping[str, int], mesh: Mesh
 ) -> None:
     """The ranks must make up whole pipeline stages, and the axes in `needs` must have those sizes."""
-    are_stages = max(ranks) < mesh.size and len(ranks) % (mesh.dp * mesh.mp) == 0
+    are_stages = max(ranks) < mesh.size and len(ranks) % (mesh.dp * mesh.cp * mesh.mp) == 0
     if are_stages and all(getattr(mesh, axis) == size for axis, size in needs.items()):
         return
     stage = len(ranks) // sizes.get("pp", 1)

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-import paddle
-
-from autostrategy.backend.capture import op_builder
+from autostrategy.compiler.parts import RESHAPES, RESIZERS, with_numbers
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Const, Op, Shard, Value
+from autostrategy.graph import Op, Shard, Value
+from autostrategy.graph.annotation import EXPERT_OP
 from autostrategy.graph.mesh import TENSOR
 from autostrategy.graph.ops import Factor, FactorKind, Trait, factors_of, has, row_of
 from autostrategy.graph.ops.rules import slice_bounds
@@ -19,60 +18,31 @@ def _kept(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     return rewriter.keep(op).results
 
 
-def _with(rewriter: Rewriter, op: Op, *numbers: Sequence[int]) -> Sequence[Value]:
-    """Emit `op` with these lists of integers after its first operand."""
-    given = (Const(tuple(items), shape=(len(items),)) for items in numbers)
-    return rewriter.keep(op, args=(op.args[0], *given, *op.args[1 + len(numbers) :])).results
-
-
-def _reshaped(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    snippet = op_builder.call(paddle.reshape, (op.args[0], op.result.shape), {})
-    return rewriter.splice(snippet, op.args[:1], like=op.results)
-
-
-def _expanded(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    return _with(rewriter, op, op.result.shape)
-
-
-def _tiled(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    old, new = op.args[0].shape, op.result.shape
-    return _with(rewriter, op, [size // own for size, own in zip(new, (1,) * (len(new) - len(old)) + old)])
-
-
-def _repeated(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    axis = op.attrs["axis"]
-    snippet = op_builder.call(paddle.repeat_interleave, (op.args[0], op.result.shape[axis], axis), {})
-    return rewriter.splice(snippet, op.args[:1], like=op.results)
-
-
 def _sections(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
-    return _with(rewriter, op, [result.shape[op.args[0].sharding.over(TENSOR).dim] for result in op.results])
+    return with_numbers(rewriter, op, [result.shape[op.args[0].sharding.over(TENSOR).dim] for result in op.results])
 
 
 def _sliced(rewriter: Rewriter, op: Op, whole: Op) -> Sequence[Value]:
     bounds, old, new = slice_bounds(whole).items(), whole.args[0].shape, op.args[0].shape
     starts = [span.start * new[axis] // old[axis] for axis, span in bounds]
-    return _with(rewriter, op, starts, [span.stop * new[axis] // old[axis] for axis, span in bounds])
+    return with_numbers(rewriter, op, starts, [span.stop * new[axis] // old[axis] for axis, span in bounds])
 
 
-RESHAPES = ("reshape", "flatten", "squeeze", "unsqueeze")
 # For a factor that `rewrites`. Each is given the op on this rank's parts and the whole op, and returns the results.
 _EMITTERS: dict[str, Callable[[Rewriter, Op, Op], Sequence[Value]]] = {
-    **dict.fromkeys(RESHAPES, _reshaped),
     "cross_entropy_with_softmax": cross_entropy,
     "embedding": look_up,
-    "expand": _expanded,
-    "repeat_interleave": _repeated,
     "slice": _sliced,
     "split": _sections,
     "split_with_num": _kept,  # every section is divided alike, so they stay equal
-    "tile": _tiled,
 }
 
 
 def emit_local(rewriter: Rewriter, op: Op, whole: Op, factor: Factor | None) -> Sequence[Value]:
     kind = op.kind.removesuffix("_")
-    return (_EMITTERS[kind] if factor and (factor.rewrites or kind in RESHAPES) else _kept)(rewriter, op, whole)
+    if not factor or not (factor.rewrites or kind in RESHAPES):
+        return _kept(rewriter, op, whole)
+    return RESIZERS[kind](rewriter, op) if kind in RESIZERS else _EMITTERS[kind](rewriter, op, whole)
 
 
 def has_rule(op: Op) -> bool:
@@ -80,13 +50,14 @@ def has_rule(op: Op) -> bool:
 
 
 def divisible_factors(op: Op) -> list[Factor]:
-    if not has_rule(op) or not all(value.is_static for value in (*op.inputs, *op.results)):
+    if not has_rule(op) or not (EXPERT_OP in op.marks or all(value.is_static for value in (*op.inputs, *op.results))):
         return []
     kind = op.kind.removesuffix("_")
     if not op.result.numel:  # such as the features that a rotary embedding leaves unturned, when it turns them all
         passed = (f for f in factors_of(op) if f.kind is FactorKind.PASSED and not f.rewrites)
         return [f for f in passed if kind not in RESHAPES and all(dim.length for dim in f.dims if dim)]
-    return [f for f in factors_of(op) if f.kind is not FactorKind.WHOLE and (kind in _EMITTERS or not f.rewrites)]
+    has_emitter = kind in _EMITTERS or kind in RESIZERS
+    return [f for f in factors_of(op) if f.kind is not FactorKind.WHOLE and (has_emitter or not f.rewrites)]
 
 
 def shardings_through(op: Op, port: int, split: Shard, parts: int) -> list[OpSharding | None]:

@@ -34,6 +34,7 @@ class _Attempt(NamedTuple):
 class TensorParallel(Pass):
     phase = "placement"
     sections = ("mp_optimization", "sp_optimization", "fused_linear_promotion", "mesh.mp", "mesh.sp")
+    after = ("split_sequence", "spread_experts")
     provides = ("split_weights",)
 
     def enabled(self, mesh: Mesh) -> bool:

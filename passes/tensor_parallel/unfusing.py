@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import paddle
 
+from autostrategy.compiler.parts import RESHAPES
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Graph, Op, Value
 from autostrategy.graph.ops import Dim, Trait, has, operands
@@ -18,7 +19,7 @@ from autostrategy.graph.symbols import Span
 
 from . import packing
 from .regions import Choices
-from .rules import RESHAPES, divisible_factors
+from .rules import divisible_factors
 
 _CUTTABLE = ("add", "assign", "cast", "matmul", "multiply", "scale")
 

@@ -125,10 +125,12 @@ def engine_on(task, model, optimizer, strategy, **options):
     own, trace = weakref.proxy(traced), type(traced).trace
 
     def shared(mode, specs, *args):
-        key = task.make, task.loss, mode, tuple(specs), own.condition()
+        key = task.make, task.loss, mode, tuple(specs), own.condition(), own.spreads_experts
         if key not in _traces or not _traces[key].variables.keys() <= own.weights.keys():
             graph = trace(own, mode, specs, *args)
-            if may_miss(graph) or (graph.assumes and graph.assumes.guards):  # it belongs to this model's objects
+            if may_miss(graph) or (
+                graph.assumes and (graph.assumes.guards or graph.assumes.busy)
+            ):  # it belongs to this model's objects
                 return graph
             _traces[key] = graph.replace(assumes=None)
         return _traces[key]

@@ -1,7 +1,7 @@
 """What a traced graph takes for granted, and checking that before a batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +50,8 @@ class Assumptions:
     writes: list[Change]  # that the compiled code makes to Python's state
     caches: list[Change]  # and those of tensors, each with a function that computes them
     draws: bool = False  # a region takes numbers from Python's or NumPy's global generator
+    busy: dict[str, Stack] = field(default_factory=dict)  # the lines at which every expert was taken to have tokens
+    skippable: frozenset[str] = frozenset()  # the weights of experts that get no gradient unless they have tokens
 
     def __post_init__(self) -> None:
         self._programs: set[Any] = set()  # the executor keeps only those that somebody holds

@@ -188,6 +188,7 @@ class Climb:
             data,
             caches,
             bool(program.draws.regions),
+            program.busy,
         )
 
     def _follows(self, place: Any, key: Any, old: Any) -> bool:

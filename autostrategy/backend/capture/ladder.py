@@ -50,7 +50,11 @@ class Miss(NamedTuple):
 
 
 class Ladder:
-    def __init__(self) -> None:
+    def __init__(self, spreads_experts: bool = False) -> None:
+        self.spreads_experts = spreads_experts
+        self.skipping: dict[str, frozenset[str]] = {}  # lines that only skip idle experts, with the weights of those
+        self.no_experts: set[tuple[str, str]] = set()  # a region's site, and a list of layers that it calls in turn
+        self.idle_line = ""  # at which the trace that is being made finds every expert idle
         self.regions: dict[str, Cause] = {}  # by site
         self.opaque: set[str] = set()  # regions that call no compiled layer, and get every weight within reach
         self.eager_layers: set[str] = set()  # paths of layers that a region calls as they are

@@ -29,6 +29,7 @@ class Model(ABC):
         self.logged: set[str] = set()  # the fetches that the progress bar shows
         # Gives the arrays of so many samples, for the traces that have no example of their own.
         self.examples: Callable[[int], Sequence[np.ndarray]] | None = None
+        self.spreads_experts = False  # so traces must show every expert, whichever the example's tokens choose
         self._startup = Startup()
 
     @abstractmethod

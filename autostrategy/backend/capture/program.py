@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import takewhile
+from itertools import count, takewhile
+from traceback import walk_stack
 from types import CodeType, FrameType
 from typing import Any
 
@@ -20,9 +21,11 @@ from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture import marks
 from autostrategy.backend.capture.aliases import AliasingLifter
 from autostrategy.backend.capture.assumptions import Guard
-from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_be_region, site_of, words_of
+from autostrategy.backend.capture.breaks import GraphBreak, Retrace, Stack, can_be_region, is_users, site_of, words_of
 from autostrategy.backend.capture.draws import Draws
 from autostrategy.backend.capture.examples import Examples
+from autostrategy.backend.capture.experts.listed import members_of
+from autostrategy.backend.capture.experts.skipping import busy_answer, busy_experts
 from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.lift import source_line
 from autostrategy.backend.capture.op_trials import has_wrong_type, is_small
@@ -79,6 +82,7 @@ class Program:
         self.parts: Counter[str] = Counter()  # of regions so far, by their sites
         self.captured: list[tuple[Any, Value, Tensor]] = []  # eager tensors, after their symbolic and lifted values
         self.guards: list[Guard] = []
+        self.busy: dict[str, Stack] = {}  # the lines that have asked whether an expert has tokens
         self.draws = Draws()
         self.numbers: dict[int, Any] = {}  # the results of item()
         self.probe: Any = None  # the region whose code is running, if one is
@@ -86,6 +90,9 @@ class Program:
         self.outermost: FrameType | None = None
         self._thread = threading.get_ident()
         self._last_lifted = -1
+        self._declared = count()
+        self._makers: dict[Value, Op] = {}
+        self._with_makers = 0  # of the lifted ops
         self._converted: dict[int, Any] = {}
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._asked: Counter[str] = Counter()
@@ -129,12 +136,13 @@ class Program:
         self.feeds[value] = Feed("batch", len(self.feeds))
         return self.declared(value, example, has_gradient=False)
 
-    def declared(self, value: Value, example: Tensor, has_gradient: bool) -> Any:
+    def declared(self, value: Value, example: Tensor | None, has_gradient: bool) -> Any:
         """A symbolic tensor for a value that none of Paddle's ops makes."""
         self.flush()
-        source = declare(f"given{len(self.examples.known)}", value)
+        source = declare(f"given{next(self._declared)}", value)
         source.stop_gradient = not has_gradient
-        self.examples.known[value] = example
+        if example is not None:
+            self.examples.known[value] = example
         self.lifter.bind(source, value)
         if has_gradient:
             self.lifter.carrying.add(value)
@@ -250,6 +258,12 @@ class Program:
         value, stack = self.lifted(source), Stack.here(self.outermost)
         if value.numel != 1:
             raise ValueError(f"only a tensor of one element can be used as a Python {kind.__name__}")
+        if (
+            kind is bool
+            and self.ladder.spreads_experts
+            and (busy := busy_answer(value, self._all_makers())) is not None
+        ):
+            return busy == self._is_busy(stack)
         graph = self.ancestry(value)
         is_from_batch = self.is_from_batch(graph)
         if kind is int and not is_from_batch:
@@ -273,6 +287,29 @@ class Program:
         elif symbols := symbols_in(graph.ops):  # the shapes alone decide it
             symbols.trials[key, len(symbols.trials)] = partial(guard.holds, (), set())
         return guard.value
+
+    def busy_experts(self, source: Any) -> list[Any] | None:
+        """The items of a tensor that lists the experts that have tokens. None for any other."""
+        value = self.lifted(source)
+        if not self.ladder.spreads_experts or (size := busy_experts(value, self._all_makers())) is None:
+            return None
+        numbers = range(size * self._is_busy(Stack.here(self.outermost)))
+        return [paddle.full(value.shape[1:], number, value.dtype) for number in numbers]
+
+    def _is_busy(self, stack: Stack) -> bool:
+        """A long list of experts is quicker to trace from a region, which leaves the routing out of the graph."""
+        if stack.line not in self.busy and stack.line not in self.ladder.skipping:
+            caller = next(frame for frame, _ in walk_stack(None) if is_users(frame.f_code.co_filename))
+            holders = owner.children() if isinstance(owner := caller.f_locals.get("self"), paddle.nn.Layer) else ()
+            if any(len(members_of(holder)) > _MOST_TURNS for holder in holders):
+                raise GraphBreak("a loop asks for a tensor's value in each turn")
+        self.busy[stack.line] = stack
+        return stack.line != self.ladder.idle_line
+
+    def _all_makers(self) -> dict[Value, Op]:
+        self._makers.update((value, op) for op in self.lifter.ops[self._with_makers :] for value in op.results)
+        self._with_makers = len(self.lifter.ops)
+        return self._makers
 
     def _count_turn(self) -> None:
         frame = sys._getframe(3)

@@ -17,6 +17,8 @@ from autostrategy.backend import modes
 from autostrategy.backend.capture import autocast, marks, symbolic
 from autostrategy.backend.capture.activity import Activity, names_in, watching
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Stack, is_users, site_of
+from autostrategy.backend.capture.experts.annotated import spreading
+from autostrategy.backend.capture.experts.listed import expert_lists
 from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.patching import Replacement, intercepted, replaced
 from autostrategy.backend.capture.program import Program
@@ -48,6 +50,7 @@ class Recording:
         self.finds_draws = False  # stop at the line that does, which makes tracing slow
         self._model, self._ladder, self._mode = model, ladder, mode
         self._builtins = symbolic.BUILTINS | (tracking.BUILTINS if tracking.is_following() else {})
+        self._experts = expert_lists(model.layers) if ladder.spreads_experts else {}
         self._shadows = ExitStack()  # of names in the model's modules
 
     def record(
@@ -86,6 +89,8 @@ class Recording:
             for site, function in self._ladder.functions():
                 if function is not _RECURRENT:
                     stack.enter_context(intercepted(function, partial(self._region, site, self._ladder.regions[site])))
+            if self._ladder.spreads_experts:
+                stack.enter_context(spreading(program))
             stack.enter_context(watching(self._on_call))
             yield
 
@@ -101,7 +106,10 @@ class Recording:
             if program.is_symbolic:
                 with program.scopes.calling(layer):
                     return _call_layer(layer, *args, **kwargs)
-            if program.is_mine and (probe := program.probe) and probe.takes_over(layer):
+            probe, listed = program.probe if program.is_mine else None, self._experts.get(id(layer))
+            if probe and listed and (found := probe.call_expert(listed, layer, args, kwargs)) is not None:
+                return found
+            if probe and probe.takes_over(layer):
                 return probe.call_compiled(layer, args, kwargs)
             return _call_layer(layer, *args, **kwargs)
 

@@ -43,6 +43,8 @@ class Recorder(Protocol):
 
     def guard(self, value: Any, kind: type) -> Any: ...
 
+    def busy_experts(self, value: Any) -> list[Any] | None: ...
+
     def write(self, target: Any, new: Any) -> Any: ...
 
     def flush(self) -> None: ...
@@ -138,6 +140,10 @@ def _methods(recorder: Recorder) -> dict[str, Any]:
     def copy(value: Any, source: Any, *blocking: Any) -> Any:
         return recorder.write(value, paddle.assign(recorder.converted(source)).astype(value.dtype))
 
+    def items(value: Any) -> Iterator[Any]:
+        experts = recorder.busy_experts(value) if shape_of(value)[0] < 0 else None
+        return iter([value[index] for index in range(_known_length(value))] if experts is None else experts)
+
     def text(value: Any, form: str) -> str:
         if form:
             raise GraphBreak("a tensor's value is formatted as text")
@@ -161,7 +167,7 @@ def _methods(recorder: Recorder) -> dict[str, Any]:
         "__int__": lambda value: recorder.guard(value, int),
         "__index__": lambda value: recorder.guard(value, int),
         "__len__": _known_length,
-        "__iter__": lambda value: iter([value[index] for index in range(_known_length(value))]),
+        "__iter__": items,
         "__format__": text,
         "__setitem__": assign_item,
         "item": number,

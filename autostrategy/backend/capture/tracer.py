@@ -1,7 +1,6 @@
 """Tracing a Layer, built in eager or in static mode, with its loss."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -18,6 +17,7 @@ from autostrategy.backend.capture.breaks import Stack, words_of
 from autostrategy.backend.capture.calling import WRITE, Caller
 from autostrategy.backend.capture.climbing import Climb
 from autostrategy.backend.capture.examples import closed, fitted
+from autostrategy.backend.capture.experts.proving import with_all_experts
 from autostrategy.backend.capture.ladder import Cause, Ladder, View
 from autostrategy.backend.capture.model import Model, ancestry, state_sources
 from autostrategy.backend.capture.patching import replaced
@@ -56,7 +56,7 @@ class LayerModel(Model):
             for path, sublayer in root.named_sublayers(prefix, include_self=True)
         }
         self._children = self._child_ids()
-        self._ladders: dict[str, Ladder] = defaultdict(Ladder)  # by mode
+        self._ladders: dict[tuple[str, bool], Ladder] = {}
         owners: dict[Hashable, list[Any]] = {}
         for _, sublayer in self.layers.values():
             for param in (param for param in sublayer._parameters.values() if param is not None):
@@ -170,39 +170,47 @@ class LayerModel(Model):
             if not root.training:
                 root.train()
 
+    def _ladder(self, mode: str) -> Ladder:
+        if (key := (mode, self.spreads_experts)) not in self._ladders:
+            self._ladders[key] = Ladder(self.spreads_experts)
+        return self._ladders[key]
+
     def lessons(self, mode: str) -> int:
-        return self._ladders[mode].version
+        return self._ladder(mode).version
 
     def run_eagerly(self, mode: str, causes: Mapping[str, str]) -> bool:
-        ladder = self._ladders[mode]
+        ladder = self._ladder(mode)
         new = [site for site in causes if site not in ladder.regions and ladder.can_intercept(site)]
         for site in new:
             ladder.widen([site], Cause(*causes[site].split(": ", 1)))
         return bool(new)
 
     def gathering_line(self, mode: str) -> str:
-        return self._ladders[mode].gathering_line
+        return self._ladder(mode).gathering_line
 
     def trace(
         self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None = None, view: View = View.OWN
     ) -> Graph:
-        self._ladders[mode].view = view
+        self._ladder(mode).view = view
         if not self.follow_assignments():
             raise ModelError(
                 "the model has other layers or weights than in the last batch; run one on every rank first"
             )
         with self._in_mode(mode), modes.quiet() as caught:
             graph = self._trace_static(mode, specs) if self._is_static else self._trace_eager(mode, specs, example)
-        if self._is_static:
-            _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
-        return specialize(dce(graph), {})
+            if self._is_static:
+                _refuse_lost_writes(graph, [str(warning.message) for warning in caught])
+            graph = specialize(dce(graph), {})
+            if self.spreads_experts and graph.assumes:
+                graph = with_all_experts(graph, lambda: specialize(dce(self._trace_eager(mode, specs, example)), {}))
+        return graph
 
     def _trace_eager(self, mode: str, specs: Sequence[Spec], example: Sequence[np.ndarray] | None) -> Graph:
         types, roots = feed_types(specs), list(self.caller.roots.values())
         samples = next((spec.shape[0] for spec in specs if spec.has_rows), 1)
         if example is None and self.examples is not None:
             example = self.examples(*closed([samples]))
-        ladder = self._ladders[mode] if samples > 0 else Ladder()  # an export's open batch size breaks other calls
+        ladder = self._ladder(mode) if samples > 0 else Ladder()  # an export's open batch size breaks other calls
         with modes.eager():
             call, feeds = partial(self.caller, mode, specs), fitted(example, types)
             climb, symbols = Climb(self, ladder, mode, roots, call, types, feeds), symbols_in(types)

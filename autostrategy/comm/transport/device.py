@@ -34,6 +34,11 @@ class DeviceTransport:
     def all_gather(self, out: paddle.Tensor, shard: paddle.Tensor) -> None:
         self._finish(self._group.all_gather_into_tensor(_real(out).reshape([-1]), _real(shard).reshape([-1]), False))
 
+    def all_to_all(self, out: paddle.Tensor, flat: paddle.Tensor, sizes: np.ndarray) -> None:
+        sizes = sizes * (1 + flat.is_complex())
+        arriving, leaving = sizes[:, self._rank].tolist(), sizes[self._rank].tolist()
+        self._finish(self._group.all_to_all_single(_real(out), _real(flat), arriving, leaving, False))
+
     def broadcast(self, tensor: paddle.Tensor, root: int) -> None:
         self._finish(self._group.broadcast(_real(tensor), root, False))
 

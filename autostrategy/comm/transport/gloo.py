@@ -1,4 +1,4 @@
-"""The operations on gloo, which has no reduce-scatter, adds float16 wrongly and exits on some dtypes."""
+"""The operations on gloo, which has no reduce-scatter or all-to-all, adds float16 wrongly and exits on some dtypes."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import process_groups
+from autostrategy.comm.transport.parts import longest_parts, parts_of
 from autostrategy.comm.transport.reduce import elements, reduce_into
 
 _SUMMED_BY_GLOO = frozenset({"float32", "float64", "int32", "int64"})
@@ -79,6 +80,22 @@ class GlooTransport:
 
     def all_gather(self, out: paddle.Tensor, shard: paddle.Tensor) -> None:
         self._gather(process_groups.as_bytes(out), process_groups.as_bytes(shard))
+
+    def all_to_all(self, out: paddle.Tensor, flat: paddle.Tensor, sizes: np.ndarray) -> None:
+        """Each member scatters in turn, with its parts padded to one length."""
+        leaving, arriving = parts_of(out, flat, sizes, self._rank)
+        room = _TRANSFER_BYTES // self._size
+        for root, longest in enumerate(longest_parts(sizes) * flat.element_size()):
+            for start in range(0, longest, room):
+                dealt = np.empty((self._size, min(room, longest - start)), np.uint8)
+                for member, part in enumerate(leaving if root == self._rank else ()):
+                    piece = part[start : start + room]
+                    dealt[member, : piece.size] = piece
+                own = np.empty_like(dealt[0])
+                self._group.scatter_tensor(_message(own), _message(dealt.reshape(-1)), root, True)
+                if root != self._rank:
+                    piece = arriving[root][start : start + room]
+                    piece[:] = own[: piece.size]
 
     def broadcast(self, tensor: paddle.Tensor, root: int) -> None:
         self.broadcast_bytes(process_groups.as_bytes(tensor), root)

@@ -13,6 +13,7 @@ import numpy as np
 import paddle
 
 from autostrategy.backend import process_groups
+from autostrategy.comm.transport.parts import longest_parts, parts_of
 from autostrategy.comm.transport.reduce import elements, reduce_into
 
 _LINE = 64
@@ -76,6 +77,18 @@ class SharedMemoryTransport:
         if shard.data_ptr() != out.data_ptr() + self._rank * slices.shape[1]:
             slices[self._rank] = process_groups.as_bytes(shard)
         self._gather(slices)
+
+    def all_to_all(self, out: paddle.Tensor, flat: paddle.Tensor, sizes: np.ndarray) -> None:
+        leaving, arriving = parts_of(out, flat, sizes, self._rank)
+        room = self._room // len(self._others)  # for each reader, in the order of the writer's others
+        for span in _spans(longest_parts(sizes).max() * flat.element_size(), room):
+            for step, other in enumerate(self._others):
+                piece, start = leaving[other][span], step * room
+                self._slots[self._rank, start : start + piece.size] = piece
+            slots = self._round()
+            for step, other in enumerate(reversed(self._others)):
+                piece, start = arriving[other][span], step * room
+                piece[:] = slots[other, start : start + piece.size]
 
     def broadcast(self, tensor: paddle.Tensor, root: int) -> None:
         self.broadcast_bytes(process_groups.as_bytes(tensor), root)

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
-from autostrategy.graph import Bucket, Graph, Member, Mesh, StorageConfig, Value
-from autostrategy.graph.mesh import DATA
+from autostrategy.graph import Bucket, Graph, Member, Mesh, Value
+from autostrategy.graph.mesh import EXPERT_DATA
 
 # An accelerator pays for each launch and collective, and its kernels take aligned operands for granted.
 _DEVICE_BUCKET, _ALIGNMENT = 1 << 23, 128  # elements
@@ -40,7 +41,8 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
         name = graph.names[value]
         trainable = graph.variables[name].trainable
         moments = context.optimizer.hyperparams[name].moments if trainable and context.optimizer else ()
-        kind = (value.dtype, tuple(sorted(readers)), trainable, moments, (DATA, *value.sharding.partial_grad))
+        copies = EXPERT_DATA if graph.variables[name].is_of_experts else context.mesh.copies
+        kind = (value.dtype, tuple(sorted(readers)), trainable, moments, (copies, *value.sharding.partial_grad))
         values, size = filling.get(kind, ([], 0))
         if not values or (size + value.numel > limit and (value.numel * _SMALL > limit or size > 2 * limit)):
             values, size = [], 0
@@ -51,10 +53,12 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
     for number, (kind, values) in enumerate(groups):
         unit = 1 if is_cpu else _ALIGNMENT
         if not is_cpu and kind[2] and (optimizer := context.optimizer):  # neighbours that are alike share a launch
-            values.sort(key=lambda value: _decay(optimizer.hyperparams[graph.names[value]]))
-        offsets, numel = _lay_out([-(-value.numel // unit) for value in values], graph.storage)
+            values.sort(key=lambda value: _decay(optimizer.hyperparams[graph.peers(graph.names[value])[0]]))
+        bucket, storage = Bucket(number, (), 0, *kind), graph.storage
+        sizes = [-(-value.numel // unit) for value in values]
+        offsets, numel = _lay_out(sizes, storage.degree(bucket), storage.keep_members_whole)
         members = tuple(Member(graph.names[v], offset * unit, v.shape) for v, offset in zip(values, offsets))
-        buckets.append(Bucket(number, members, numel * unit, *kind))
+        buckets.append(replace(bucket, members=members, numel=numel * unit))
     return tuple(buckets)
 
 
@@ -62,11 +66,10 @@ def _decay(hyper: ParamHyperparams) -> tuple[float, ...]:
     return hyper.decay, hyper.l1, hyper.l2
 
 
-def _lay_out(sizes: Sequence[int], storage: StorageConfig) -> tuple[list[int], int]:
+def _lay_out(sizes: Sequence[int], degree: int, keeps_whole: bool) -> tuple[list[int], int]:
     """Each weight's offset, and a length that the shard degree divides."""
-    degree = storage.shard_degree
     shard = -(-sum(sizes) // degree)
-    if not storage.keep_members_whole:
+    if not keeps_whole:
         return list(accumulate(sizes[:-1], initial=0)), shard * degree
     low, high = max(shard, *sizes), sum(sizes)
     while low < high:  # the smallest shard with which they all fit

@@ -6,7 +6,6 @@ from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh
 from autostrategy.graph.ir import STORE
-from autostrategy.graph.mesh import SHARD
 from autostrategy.graph.primitives.buckets import AVERAGE_BUFFERS, SHARE_WEIGHTS
 from autostrategy.graph.primitives.optimizer import (
     GATHER_ROWS,
@@ -43,9 +42,10 @@ class ApplyOptimizer(Pass):
 def _optimize(rewriter: Rewriter, optimizer: Optimizer) -> None:
     graph, storage = rewriter.graph, rewriter.graph.storage
     buckets = [bucket for bucket in graph.buckets if bucket.trainable]
-    hyperparams = [optimizer.hyperparams[member.name] for bucket in buckets for member in bucket.members]
+    names = [name for bucket in buckets for member in bucket.members for name in graph.peers(member.name)]
+    hyperparams = [optimizer.hyperparams[name] for name in names]
     clips = dict.fromkeys(f"{hyper.clip.kind} {hyper.clip.limit:g}" for hyper in hyperparams if hyper.clip)
-    for name in (member.name for bucket in buckets for member in bucket.members):
+    for name in names:
         if name in optimizer.weights and optimizer.weights[name].has_gradient_hooks():
             rewriter.emit(GRADIENT_HOOKS, weight=name)
     if tables := sorted({op.attrs["table"] for op in graph.ops if op.impl is RECORD_ROWS}):
@@ -59,8 +59,9 @@ def _optimize(rewriter: Rewriter, optimizer: Optimizer) -> None:
         rewriter.emit(LAMB_TRUST)
     for bucket in buckets:
         rewriter.emit(UPDATE, bucket=bucket, optimizer=hyperparams[0].kind)
-    for bucket in buckets if storage.shard_degree > 1 and not storage.shard_params else ():
-        rewriter.emit(SHARE_WEIGHTS, bucket=bucket, axis=SHARD)
+    for bucket in buckets:
+        if storage.degree(bucket) > 1 and not storage.shard_params:
+            rewriter.emit(SHARE_WEIGHTS, bucket=bucket, axis=bucket.shard_axis)
 
 
 def _check_whole(graph: Graph, optimizer: Optimizer) -> None:

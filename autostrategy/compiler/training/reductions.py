@@ -3,7 +3,7 @@
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.graph import Bucket, Graph, Mesh, Primitive
-from autostrategy.graph.mesh import DATA, PIPELINE, REPLICA, SHARD
+from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.primitives.buckets import ALL_REDUCE_GRADS, REDUCE_SCATTER_GRADS, overlapped
 
 
@@ -28,7 +28,9 @@ class ReduceGradients(Pass):
             if bucket := completes.get(op):
                 rewriter.at(role="weight", stage=op.stage)  # after any weight gradient that the schedule puts off
                 if storage.shard_grads:
-                    _emit(rewriter, REDUCE_SCATTER_GRADS, bucket, SHARD, once=False, overlap=storage.overlap)
+                    _emit(
+                        rewriter, REDUCE_SCATTER_GRADS, bucket, bucket.shard_axis, once=False, overlap=storage.overlap
+                    )
                 if storage.overlap and len(bucket.stages) == 1:
                     _reduce_once(rewriter, bucket, context.mesh, overlap=True)
                     early.add(bucket.number)
@@ -44,12 +46,12 @@ class ReduceGradients(Pass):
 def _reduce_once(rewriter: Rewriter, bucket: Bucket, mesh: Mesh, overlap: bool) -> None:
     """The reductions that wait for the last micro-batch."""
     storage = rewriter.graph.storage
-    if storage.shard_degree > 1 and not storage.shard_grads:
-        _emit(rewriter, REDUCE_SCATTER_GRADS, bucket, SHARD, once=True, overlap=overlap)
-    for axis in bucket.reduced_over:
-        left = REPLICA if axis == DATA and storage.shard_degree > 1 else axis  # the shard group has summed its part
-        if storage.axes_in(mesh)[left] > 1:
-            _emit(rewriter, ALL_REDUCE_GRADS, bucket, left, once=True, overlap=overlap)
+    is_sharded, (copies, *others) = storage.degree(bucket) > 1, bucket.reduced_over
+    if is_sharded and not storage.shard_grads:
+        _emit(rewriter, REDUCE_SCATTER_GRADS, bucket, bucket.shard_axis, once=True, overlap=overlap)
+    for axis in (bucket.replica_axis if is_sharded else copies, *others):  # the shard group has summed its part
+        if storage.axes_in(mesh)[axis] > 1:
+            _emit(rewriter, ALL_REDUCE_GRADS, bucket, axis, once=True, overlap=overlap)
 
 
 def _emit(rewriter: Rewriter, reduction: Primitive, bucket: Bucket, axis: str, once: bool, overlap: bool) -> None:

@@ -65,6 +65,10 @@ def along(where: int | str, count: int = 1) -> Rule:
     return lambda op: _apart_from(op, axes_of(op, where), count) + whole(op, axes_of(op, where))
 
 
+def by_row(op: Op) -> list[Factor]:
+    return _apart_from(op, [len(op.result.shape) - 1])
+
+
 def picking(where: int | str) -> Rule:
     return lambda op: whole(op, axes_of(op, where))
 
@@ -192,6 +196,17 @@ def attention(mask: int) -> Rule:
         return found + whole(op, [rank - 3] if rank == 3 or op.attrs["causal"] else [])
 
     return rule
+
+
+def dealing(op: Op) -> list[Factor]:
+    """Heads are dealt in turn, so a run of them gives a run on each rank."""
+    heads = op.attrs.get("heads")
+    found = _apart_from(op, [axis for axis in (op.attrs.get("dim"), heads) if axis is not None])
+    if heads is None:
+        return found
+    period = max(lengths := (op.args[0].shape[heads], op.result.shape[heads]))
+    old, new = (Dim(heads, length, period // length) for length in lengths)
+    return [*found, _first_to_result(op, old, new, period)]
 
 
 def transpose(op: Op) -> list[Factor]:

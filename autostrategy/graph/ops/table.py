@@ -70,7 +70,8 @@ _ROWS = {
     "einsum": Row(rules.einsum, traits=T.LOW_PRECISION),
     "addmm baddbmm gemm_epilogue mv": Row(traits=T.LOW_PRECISION),
     "dot": Row(traits=T.SUMS),
-    "fused_gemm_epilogue linear_v2": Row(traits=T.LOW_PRECISION, flops=flops.linear),
+    "fused_gemm_epilogue": Row(traits=T.LOW_PRECISION, flops=flops.linear),
+    "linear_v2": Row(rules.by_row, traits=T.LOW_PRECISION, flops=flops.linear),
     "rnn": Row(traits=T.RANDOM, flops=flops.rnn, scratch=(1, 3)),
     # Attention
     "flash_attn": _attention(mask=4, low_ports=(5, 2)),
@@ -160,7 +161,10 @@ _ROWS = {
     # Ours, which capture puts among Paddle's
     "detach": Row(elementwise, zeros.first, T.PRIMITIVE | _VIEW),
     "load": Row(elementwise, zeros.first, T.PRIMITIVE | T.REPLICATED),
+    "chosen": Row(elementwise, traits=T.PRIMITIVE),
     "annotation": Row(traits=T.PRIMITIVE | T.ANY_TYPE),
+    # Context parallelism's, through which tensor parallelism follows heads and features
+    "own_part all_gather_parts all_to_all_parts zero_padding": Row(rules.dealing, traits=T.PRIMITIVE),
 }
 TABLE = {kind: row for kinds, row in _ROWS.items() for kind in kinds.split()}
 _UNKNOWN = Row()

@@ -15,7 +15,7 @@ def shard_bytes(bucket: Bucket, graph: Graph, slots: Iterable[str] | None = None
     """Of these slots, or of all, the bytes that one rank updates."""
     specs = bucket.slots(graph.storage)
     widths = (ITEMSIZE[specs[slot].dtype] for slot in (specs if slots is None else slots) if slot in specs)
-    return sum(widths) * bucket.numel / graph.storage.shard_degree
+    return sum(widths) * bucket.numel / graph.storage.degree(bucket)
 
 
 def offloaded_slots(op: Op, graph: Graph, held: Sequence[Bucket]) -> Iterator[tuple[str, Medium, bool]]:
@@ -38,11 +38,11 @@ def _all_reduced(op: Op, graph: Graph, mesh: Mesh) -> float:
 
 
 def _scattered(op: Op, graph: Graph, mesh: Mesh) -> float:
-    return shard_bytes(op.attrs["bucket"], graph, ["grad"]) * (graph.storage.shard_degree - 1)
+    return shard_bytes(op.attrs["bucket"], graph, ["grad"]) * (graph.storage.degree(op.attrs["bucket"]) - 1)
 
 
 def _gathered(op: Op, graph: Graph, mesh: Mesh) -> float:
-    return shard_bytes(op.attrs["bucket"], graph, ["param"]) * (graph.storage.shard_degree - 1)
+    return shard_bytes(op.attrs["bucket"], graph, ["param"]) * (graph.storage.degree(op.attrs["bucket"]) - 1)
 
 
 ACCUMULATE = Primitive("accumulate", Intrinsic.ACCUMULATE, effect=True)

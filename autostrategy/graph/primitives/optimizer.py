@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from autostrategy.graph.intrinsics import Intrinsic
 from autostrategy.graph.ir import Graph, Op, Primitive
-from autostrategy.graph.mesh import REPLICA, Mesh
+from autostrategy.graph.mesh import Mesh
 from autostrategy.graph.primitives.buckets import shard_bytes
 from autostrategy.graph.storage import SLOT_KINDS, Bucket
 
 
 def _measured(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket]) -> float:
-    return sum(shard_bytes(bucket, graph, ["grad"]) for bucket in held if bucket.trainable) / mesh[REPLICA]
+    return sum(shard_bytes(bucket, graph, ["grad"]) / mesh[bucket.replica_axis] for bucket in held if bucket.trainable)
 
 
 def _updated(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket]) -> float:

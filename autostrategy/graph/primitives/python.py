@@ -38,7 +38,7 @@ EAGER_REGION = Primitive("eager_region", Intrinsic.EAGER_REGION, _region_vjp, ef
 EAGER_REGION_GRAD = Primitive("eager_region_grad", Intrinsic.EAGER_REGION_GRAD, flops=lambda op: 2 * _flops(op))
 # unused(weight): the model no longer reads a weight that has had a gradient, so its gradient is zero.
 UNUSED = Primitive("unused", lambda ctx, op, weight: (), effect=True)
-# Marks a weight that gets a gradient only if an eager region gives it one.
+# Marks a weight that gets a gradient only if an eager region gives it one, or tokens come to its expert.
 CONDITIONAL = "conditional"
 
 
@@ -77,5 +77,6 @@ def lines_with_products(graph: Graph) -> list[str]:
 
 
 def may_miss(graph: Graph) -> bool:
-    """Whether a run can show that the graph does not fit the batch."""
-    return any(op.impl is GUARD or op.impl is EAGER_REGION for op in graph.ops)
+    """Whether a run can show that the graph does not fit the batch, or that a weight got no gradient."""
+    is_watched = any(CONDITIONAL in variable.marks for variable in graph.variables.values())
+    return is_watched or any(op.impl is GUARD or op.impl is EAGER_REGION for op in graph.ops)

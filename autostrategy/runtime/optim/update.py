@@ -13,7 +13,7 @@ from autostrategy.backend.readback import Readback
 from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import LossScaling
-from autostrategy.graph.mesh import REPLICA, WORLD
+from autostrategy.graph.mesh import WORLD
 from autostrategy.runtime.optim import arithmetic
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers
 from autostrategy.runtime.optim.sparse import SparseRows, update_elements
@@ -101,14 +101,9 @@ class Update:
 
     def _norms(self, kernels: Arithmetic, kind: Callable[[str], Any] | None) -> np.ndarray:
         """By weight. Of neighbours of one `kind`, the first stands for all."""
-        axes = self._state.axes
-        replica, replicas = axes.index(REPLICA), len(axes.ranks(REPLICA))
         squares: Terms = []
         for bucket_state in self._buckets:
-            # Replicas hold the same gradients, so each counts a part.
-            length = bucket_state.stop - bucket_state.start
-            start, stop = (bucket_state.start + length * r // replicas for r in (replica, replica + 1))
-            runs = bucket_state.bucket.runs(start, stop, kind)
+            runs = bucket_state.bucket.runs(*self._state.share_of(bucket_state), kind)
             if parts := [part for part in runs if self._state.has_first_copy(part[0].name)]:
                 sums = kernels.sums_of_squares([bucket_state.slot("grad").read(low, high) for _, low, high in parts])
                 squares += zip((member.name for member, _, _ in parts), sums)
@@ -177,7 +172,7 @@ class Update:
             for name, param, grad, moments in self._parts(bucket_state, weights_too=False):
                 hyper = self._hyperparams[name]
                 arithmetic.lamb_moments(hyper, arithmetic.regularized(hyper, param, grad, self._scales[name]), moments)
-                if self._state.has_first_copy(name) and self._state.axes.index(REPLICA) == 0:
+                if self._state.has_first_copy(name) and self._state.axes.index(bucket_state.bucket.replica_axis) == 0:
                     direction = arithmetic.lamb_direction(hyper, param, moments, self._powers(name))
                     sums = kernels.sums_of_squares([param, direction])
                     weights.append((name, sums[0]))

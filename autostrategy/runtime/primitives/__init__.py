@@ -10,7 +10,7 @@ from autostrategy.graph import Op, Primitive
 from autostrategy.graph.intrinsics import Intrinsic
 from autostrategy.graph.primitives.batch import WHOLE
 from autostrategy.runtime.context import ExecutionContext
-from autostrategy.runtime.primitives import batch, buckets, collectives, optimizer, python
+from autostrategy.runtime.primitives import batch, buckets, collectives, context, optimizer, python
 
 
 def implementation(primitive: Primitive) -> Callable[..., Any]:
@@ -45,6 +45,7 @@ _INTRINSICS: dict[Intrinsic, Callable[..., Any]] = {
     **batch.INTRINSICS,
     **buckets.INTRINSICS,
     **collectives.INTRINSICS,
+    **context.INTRINSICS,
     **optimizer.INTRINSICS,
     **python.INTRINSICS,
 }

@@ -12,7 +12,7 @@ from autostrategy.comm import Group
 from autostrategy.graph import Op
 from autostrategy.graph.dtypes import is_float
 from autostrategy.graph.intrinsics import Intrinsic
-from autostrategy.graph.mesh import PIPELINE, SHARD, WORLD
+from autostrategy.graph.mesh import PIPELINE, WORLD
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.state.tiles import READING
 
@@ -66,7 +66,7 @@ def _fetcher(ctx: ExecutionContext, op: Op, brought: Future[Tensor] | None) -> C
 
 def _filled(ctx: ExecutionContext, op: Op, whole: Tensor) -> Tensor:
     with counted(ctx, op, "all_gather"):
-        return ctx.bucket_state(op).gather(whole, ctx.group(SHARD))
+        return ctx.bucket_state(op).gather(whole, ctx.group(op.attrs["bucket"].shard_axis))
 
 
 def _gather(ctx: ExecutionContext, op: Op, brought: Future[Tensor] | None = None) -> Tensor:
@@ -91,7 +91,7 @@ def _share(ctx: ExecutionContext, op: Op) -> None:
     state = ctx.bucket_state(op)
     if not ctx.training.skipped:
         slot = state.slot("param")
-        state.gather(slot.read(0, slot.stop), ctx.group(SHARD))
+        state.gather(slot.read(0, slot.stop), ctx.group(op.attrs["bucket"].shard_axis))
 
 
 def _average_buffers(ctx: ExecutionContext, op: Op) -> None:

@@ -37,6 +37,8 @@ def _region(ctx: ExecutionContext, op: Op, inputs: Sequence[Tensor], tape: Tape 
         if tape is None:
             trial.tapes.append(tape := Tape(part.region))
         results = tape.forward(part, inputs, ctx.seed_of(op))
+    if ctx.micro_batch.real:
+        trial.with_gradient.update(tape.called_weights(part))
     if part.callee is None:
         trial.tapes.remove(tape)
     return [*results, tape, *[None] * is_ordered]

@@ -17,7 +17,7 @@ class BucketState:
         self.bucket, self.storage = bucket, storage
         self.members = {member.name: member for member in bucket.members}
         self.specs = bucket.slots(storage)
-        size = bucket.numel // storage.shard_degree
+        size = bucket.numel // storage.degree(bucket)
         self.start, self.stop = shard * size, (shard + 1) * size  # the range that this rank updates
         self.reducing: Future[None] | None = None
         self._slots: dict[str, Slot] = {}
@@ -87,7 +87,7 @@ class BucketState:
         Any thread may call it. This one allocates, since it will free, and allocators keep accounts by thread.
         """
         slot = self.slot("param")
-        if self.storage.shard_degree == 1 and not self.storage.offload_params:
+        if self.storage.degree(self.bucket) == 1 and not self.storage.offload_params:
             return lambda: slot.read(self.start, self.stop)
         whole = tensors.empty([self.bucket.numel], self.bucket.dtype)
 

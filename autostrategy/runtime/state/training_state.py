@@ -12,7 +12,7 @@ from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Shard
-from autostrategy.graph.mesh import PIPELINE, SHARD, WORLD
+from autostrategy.graph.mesh import CONTEXT, EXPERT, PIPELINE, WORLD
 from autostrategy.graph.storage import Offload
 from autostrategy.runtime import collectives
 from autostrategy.runtime.mesh_groups import MeshGroups
@@ -60,14 +60,18 @@ class State(Source):
     def __init__(self, layout: Graph, model: Model, axes: MeshGroups, source: Source, profiler: Profiler) -> None:
         self.layout, self.model, self.axes, self.profiler = layout, model, axes, profiler
         self.counters = source.counters
-        self.bucket_of = layout.bucket_of
+        # Each weight's place. For another ep rank's expert it is that of the weight that this rank has in its stead.
+        self._stand_ins = {peer: name for name in layout.bucket_of for peer in layout.peers(name)}
+        self.bucket_of = {peer: layout.bucket_of[name] for peer, name in self._stand_ins.items()}
         self.half_updated = False  # from an update's first change to its last
         self.assign: Callable[..., None] = tensors.assign  # by the optimizer's kernels, once it has run
         self.offload_store = OffloadStore(axes.world.rank, profiler)
         try:
             with self.offload_store.deferring():
                 self.buckets = {
-                    bucket.number: BucketState(bucket, layout.storage, axes.index(SHARD), self.offload_store)
+                    bucket.number: BucketState(
+                        bucket, layout.storage, axes.index(bucket.shard_axis), self.offload_store
+                    )
                     for bucket in layout.buckets
                     if axes.stage in self.layout.owners(bucket)
                 }
@@ -214,10 +218,18 @@ class State(Source):
         return self._rewritten.get(weight.name, self._whole_view(weight.name))
 
     def bucket_state_of(self, name: str) -> BucketState | None:
-        return self.buckets.get(self.bucket_of[name].number) if name in self.bucket_of else None
+        return self.buckets.get(self.bucket_of[name].number) if name in self.layout.bucket_of else None
+
+    def share_of(self, bucket_state: BucketState) -> tuple[int, int]:
+        """Replicas hold the same range of a bucket, so each measures and saves only a part of it."""
+        axis, length = bucket_state.bucket.replica_axis, bucket_state.stop - bucket_state.start
+        replica, replicas = self.axes.index(axis), self.axes.mesh[axis]
+        return bucket_state.start + length * replica // replicas, bucket_state.start + length * (
+            replica + 1
+        ) // replicas
 
     def shards(self, name: str) -> tuple[Shard, ...]:
-        return self.layout.variables[name].value.sharding.shards if name in self.bucket_of else ()
+        return self.layout.variables[self._stand_ins[name]].value.sharding.shards if name in self.bucket_of else ()
 
     def ranges(self, name: str, shard: Shard) -> list[tuple[int, int]]:
         """What this rank holds of one of a weight's dimensions."""
@@ -225,13 +237,14 @@ class State(Source):
         return shard.ranges(length, self.axes.index(axis), self.axes.mesh[axis])
 
     def has_first_copy(self, name: str) -> bool:
-        """Of this rank's part of a bucketed weight, among the ranks that have the same samples."""
+        """Of this rank's part of a bucketed weight, along the axes that do not shard or replicate its bucket."""
         return name in self._first_copies
 
     @cached_property
     def _first_copies(self) -> frozenset[str]:
-        first = (name for name, bucket in self.bucket_of.items() if self.axes.stage == self.layout.owners(bucket)[0])
-        return frozenset(name for name in first if self.axes.has_first_copy([s.mesh_axis for s in self.shards(name)]))
+        axes, layout = self.axes, self.layout
+        first = (name for name, bucket in layout.bucket_of.items() if axes.stage == layout.owners(bucket)[0])
+        return frozenset(n for n in first if axes.has_first_copy([CONTEXT, *(s.mesh_axis for s in self.shards(n))]))
 
     def value(self, name: str) -> Tensor | None:
         """What the graph reads for a variable."""
@@ -284,6 +297,8 @@ class State(Source):
         whole = self._joined(bucket_state, name, slot) if bucket_state else tensors.empty(weight.shape, dtype)
         whole = self._rewritten[name].clone() if name in self._rewritten else tensors.cast(whole, dtype)
         self.axes.group(PIPELINE).broadcast(whole, self.layout.owners(bucket)[0], f"the gather of {name}")
+        if peers := self.layout.variables[self._stand_ins[name]].peers:
+            self.axes.group(EXPERT).broadcast(whole, peers.index(name), f"the gather of {name}")
         return tensors.cast(whole, weight.dtype) if slot in ("param", "master") else whole
 
     def _joined(self, bucket_state: BucketState, name: str, slot: str) -> Tensor:
@@ -296,7 +311,7 @@ class State(Source):
             target = tensors.window(part, start - member.offset, stop - member.offset)
             tensors.assign(target, source.read(start, stop))
         if is_divided:
-            self.axes.group(SHARD).all_reduce(part, what)  # the other ranks add zeros
+            self.axes.group(bucket_state.bucket.shard_axis).all_reduce(part, what)  # the other ranks add zeros
         whole = part.reshape(member.shape)
         for shard in self.shards(name):
             length = self.model.weights[name].shape[shard.dim]

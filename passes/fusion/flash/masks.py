@@ -41,6 +41,11 @@ def clipped(first: Any, end: Any) -> tuple[Any, Any]:
     return places + (first - places) * is_seen, places + (end - places) * is_seen
 
 
+def own_rows(first: Any, end: Any, rank: Any, ranks: int) -> tuple[Any, Any]:
+    """Counted among the queries of a cp rank, which has every so many."""
+    return (first - rank + (ranks - 1)) // ranks, (end - rank + (ranks - 1)) // ranks
+
+
 def row_indices(first: Any, end: Any, causal: bool) -> Any:
     """As `flashmask_attention` takes them: the row from which a key is hidden, and the one up to which it is."""
     return paddle.stack([end] if causal else [end, first], 2).unsqueeze(1).cast("int32")

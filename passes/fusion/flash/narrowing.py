@@ -12,8 +12,9 @@ import paddle
 
 from autostrategy.backend.capture.op_builder import OpSequence
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Const, Op, Value
+from autostrategy.graph import Const, Feed, Op, Value
 from autostrategy.graph.ir import DETACH, flatten, map_args
+from autostrategy.graph.primitives.context import DEAL
 
 from ..constants import CONSTANT
 from ..patterns import kind_of
@@ -125,6 +126,8 @@ class Narrower:
         if op.impl is DETACH:
             source = self.narrow(op.args[0], depth)
             return value if source in self.trained else source
+        if op.impl is DEAL:
+            return self._dealt(op, self.narrow(op.args[0], depth))
         if op.primitive or not all(each.is_static for each in op.inputs):
             return value
         if kind in ("full", "full_like", "assign_value"):
@@ -140,6 +143,23 @@ class Narrower:
         if kind in _ELEMENTWISE:
             return self._elementwise(op, [self.narrow(arg, depth) for arg in op.args])
         return value
+
+    def _dealt(self, op: Op, source: Any) -> Any:
+        """A cp rank's rows or heads of a mask."""
+        key = "dim" if "dim" in op.attrs else "heads"
+        axis = op.attrs[key] - len(op.result.shape) + len(source.shape)
+        if type(source) is Const or axis < 0 or source.shape[axis] == 1:
+            return source
+        shape = (*source.shape[:axis], op.result.shape[op.attrs[key]], *source.shape[axis + 1 :])
+        return self._again(op.replace(attrs={**op.attrs, key: axis}), (source,), shape)
+
+    def like_dealt(self, whole: Value, op: Op, axis: int) -> Value:
+        """The same positions that `op` takes, of another tensor."""
+        shape = (*whole.shape[:axis], op.result.shape[op.attrs["dim"]], *whole.shape[axis + 1 :])
+        return self._again(op.replace(attrs={**op.attrs, "dim": axis}), (whole,), shape)
+
+    def feed(self, feed: Feed, dtype: str) -> Value:
+        return self._rewriter.feed(feed, (), dtype)
 
     @staticmethod
     def _only_broadcasts(tile: Op) -> bool:

@@ -7,7 +7,8 @@ import paddle
 
 from autostrategy.backend.lower import gpu_fusions
 from autostrategy.compiler.rewriter import Rewriter
-from autostrategy.graph import Const, Op, Value
+from autostrategy.graph import Const, Feed, Op, Value
+from autostrategy.graph.mesh import CONTEXT
 from autostrategy.graph.seeds import is_random, with_seed
 
 from ..base import Facts
@@ -97,7 +98,11 @@ def _mask(found: Attention, dtype: str, narrower: Narrower, facts: Facts) -> _Ma
         raise UnfusableError("its bias is computed from activations, and is as large as the scores")
     shown = None if is_trained else visibility(mask, found.shape, narrower, facts.graph)
     may_absorb = shown.averages if shown else _may_absorb(mask, narrower)
-    result = _by_rows(shown, found.shape, dtype, narrower) if shown else _dense(mask, found.shape, dtype, narrower)
+    result = (
+        _by_rows(shown, found.shape, dtype, narrower, facts.context.mesh.cp)
+        if shown
+        else _dense(mask, found.shape, dtype, narrower)
+    )
     if is_added and may_absorb and facts.graph.training:
         facts.context.note(f"{found.root.source or 'the model'}: {_UNSEEN}")
     return result
@@ -131,12 +136,12 @@ def _may_absorb(mask: Value, narrower: Narrower) -> bool:
     return any(isinstance(number, float) and -math.inf < number <= -ABSORBS for number in numbers)
 
 
-def _by_rows(shown: Visibility, shape: tuple[int, ...], dtype: str, narrower: Narrower) -> _Mask:
+def _by_rows(shown: Visibility, shape: tuple[int, ...], dtype: str, narrower: Narrower, cp: int) -> _Mask:
     ahead = min((each.offset for each in shown.where("band", True)), default=None)
     behind = max((each.offset for each in shown.where("band", False)), default=None)
     others = [(each, outcome) for each, outcome in shown.outcomes if each.kind != "band"]
     # The causal kernel takes only the end of each run, and a document begins before its keys.
-    causal = ahead == 0 and not shown.where("from", True)
+    causal = ahead == 0 and not shown.where("from", True) and not shown.dealt
     if not others and behind is None and (causal or ahead is None):
         return _Mask(causal)
     runs = narrower.call(masks.all_rows, shape[0], shape[-1], ahead, behind)
@@ -149,6 +154,9 @@ def _by_rows(shown: Visibility, shape: tuple[int, ...], dtype: str, narrower: Na
             runs = narrower.call(masks.if_key, *runs, each.line, outcome)
     runs = narrower.call(masks.clipped, *runs)
     unseeing = narrower.call(masks.unseeing, *runs, dtype) if shown.averages else None
+    if shown.dealt:
+        runs = narrower.call(masks.own_rows, *runs, narrower.feed(Feed("rank", axes=(CONTEXT,)), "int64"), cp)
+        unseeing = unseeing and narrower.like_dealt(unseeing, shown.dealt, 1)
     return _Mask(causal, narrower.call(masks.row_indices, *runs, causal), unseeing)
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from autostrategy.graph import Const, Graph, Op, Value
+from autostrategy.graph.primitives.context import DEAL
 from autostrategy.graph.symbols import Size
 
 from ..constants import lineage
@@ -64,6 +65,7 @@ class Visibility:
 
     outcomes: list[tuple[Condition, bool]] = field(default_factory=list)
     averages: bool = False  # a query may see no key, and then gets the mean of all values
+    dealt: Op | None = None  # takes a cp rank's queries from those that i counts
 
     def where(self, kind: str, outcome: bool) -> list[Condition]:
         return [each for each, found in self.outcomes if (each.kind, found) == (kind, outcome)]
@@ -104,7 +106,7 @@ def visibility(mask: Value | Const, shape: tuple[int, ...], narrower: Narrower, 
             cases, levels = cases[:, is_possible], levels[is_possible]
     if not abs(top := levels.max()) < HIDES:
         return None
-    shown, found, implied = levels == top, Visibility(), np.ones_like(levels, bool)
+    shown, found, implied = levels == top, Visibility(dealt=reader.dealt), np.ones_like(levels, bool)
     for condition, case in zip(reader.conditions, cases):
         if len(outcomes := set(case[shown].tolist())) == 1:
             found.outcomes.append((condition, outcome := outcomes.pop()))
@@ -112,7 +114,7 @@ def visibility(mask: Value | Const, shape: tuple[int, ...], narrower: Narrower, 
     hidden = set(levels[~shown].tolist())
     if (implied != shown).any() or any(level > top - HIDES for level in hidden) or found.where("same", False):
         return None
-    if found.outcomes and shape[-2] != shape[-1]:
+    if found.outcomes and not found.dealt and shape[-2] != shape[-1]:
         return None
     # A row of -inf has no softmax to agree with.
     if _sees_itself(found) or hidden == {-np.inf}:
@@ -150,6 +152,7 @@ class _Reader:
     def __init__(self, narrower: Narrower, graph: Graph, size: int) -> None:
         self._narrower, self._graph, self._size = narrower, graph, size
         self.conditions: list[Condition] = []
+        self.dealt: Op | None = None
         self._read: dict[tuple[Any, Axes], Any] = {}
 
     def read(self, arg: Any, axes: Axes, depth: int = 0) -> Any:
@@ -157,10 +160,19 @@ class _Reader:
             op = self._narrower.makers.get(arg)
             if (number := number_in(arg, self._narrower.makers)) is not None:
                 found = _typed(number, arg.dtype) if isinstance(number, float | int) else self._position(number)
+            elif op and op.impl is DEAL:
+                return self._whole(op, axes, depth)
             else:
                 found = self._result(op, axes, depth + 1) if op and not op.primitive and depth < _DEEPEST else None
             self._read[arg, axes] = self._line(arg, axes) if found is None else found
         return self._read[arg, axes]
+
+    def _whole(self, op: Op, axes: Axes, depth: int) -> Any:
+        """Conditions hold of the whole sequence's positions, whichever queries a rank has."""
+        if "dim" not in op.attrs or axes[op.attrs["dim"]] != "i" or op.attrs["_places"][:2] != (self._size, self._size):
+            return None
+        self.dealt = op
+        return self.read(op.args[0], axes, depth + 1)
 
     def _holds(self, condition: Condition) -> Any:
         if condition not in self.conditions:

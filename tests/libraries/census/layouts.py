@@ -28,6 +28,10 @@ LAYOUTS = {
     "stage3": Layout(
         2, {"sync_batch_norm": True, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}
     ),
+    "ep2": Layout(2, {"mesh": {"ep": 2}}),
+    "ep4": Layout(4, {"mesh": {"ep": 4}}),
+    "cp2": Layout(2, {"mesh": {"cp": 2}}),
+    "cp2mp2": Layout(4, {"mesh": {"cp": 2, "mp": 2}}),
     "mp2": Layout(2, {"mesh": {"mp": 2}}),
     "pp2": Layout(2, {"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 2}}, frozen=True),
 }

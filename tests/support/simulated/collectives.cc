@@ -156,6 +156,29 @@ C_Status broadcast(void* buffer, size_t count, C_DataType type, size_t root, C_C
   return C_SUCCESS;
 }
 
+C_Status all_to_all(const void** given, const size_t* given_counts, const C_DataType* types, void** taken,
+                    const size_t* taken_counts, const C_DataType*, size_t rank, size_t size, C_CCLComm comm, C_Stream stream) {
+  std::vector<Access> parts;
+  for (size_t peer = 0; peer < size; peer++) {
+    parts.push_back({given[peer], given_counts[peer] * width(types[peer]), false});
+    parts.push_back({taken[peer], taken_counts[peer] * width(types[peer]), true});
+  }
+  enqueue(stream, "all_to_all", parts, true, [=] {
+    for (size_t peer = 0; peer < size; peer++) {
+      const Access &out = parts[2 * peer], &in = parts[2 * peer + 1];
+      if (peer == rank) {
+        memcpy(on_host(in.device), on_host(out.device), out.bytes);
+        continue;
+      }
+      greet(comm->peers[peer], described("all_to_all", out.bytes, UINT8), described("all_to_all", in.bytes, UINT8));
+      for (bool sends : {rank < peer, rank > peer}) {
+        move(comm->peers[peer], on_host((sends ? out : in).device), (sends ? out : in).bytes, sends);
+      }
+    }
+  });
+  return C_SUCCESS;
+}
+
 template <bool sends>
 C_Status transfer(void* buffer, size_t count, C_DataType type, size_t peer, C_CCLComm comm, C_Stream stream) {
   const std::string what = described(sends ? "send" : "recv", count, type);
@@ -185,6 +208,7 @@ void add_collectives(C_DeviceInterface* hooks) {
   hooks->xccl_reduce_scatter = reduce_scatter;
   hooks->xccl_all_gather = all_gather;
   hooks->xccl_broadcast = broadcast;
+  hooks->xccl_all_to_all = all_to_all;
   hooks->xccl_send = transfer<true>;
   hooks->xccl_recv = transfer<false>;
 }

@@ -47,6 +47,7 @@ class Lender:
     ) -> None:
         """`supply` is asked for a weight that is read and is not in `lent`."""
         self.lent: dict[str, Tensor] = {}
+        self.is_paused = False
         self._layers, self._weight_of, self._supply = layers, weight_of, supply
         self._loose: dict[tuple[Place, Any], tuple[Any, Any]] = {}
 
@@ -55,7 +56,7 @@ class Lender:
         self.lent[weight.name] = tensor
 
     def borrowed(self, item: Any) -> Any:
-        if (weight := self._weight_of(item)) is None:
+        if self.is_paused or (weight := self._weight_of(item)) is None:
             return item
         if weight.name not in self.lent:
             self.lend(weight, self._supply(weight))

@@ -1,11 +1,12 @@
 """Running a region once while the model is traced, on example values, to learn what it reads and returns."""
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType, MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import paddle
 
@@ -14,10 +15,12 @@ from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.activity import names_in
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
 from autostrategy.backend.capture.examples import made_up
+from autostrategy.backend.capture.experts.listed import ExpertList, rows_of
 from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import ABSENT, Change, Contents, holding
 from autostrategy.backend.capture.regions import autograd
+from autostrategy.backend.capture.regions.experts import StandIns, is_by_row
 from autostrategy.backend.capture.regions.flops import counting
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
@@ -26,6 +29,7 @@ from autostrategy.backend.capture.regions.trees import Tree, flattened
 from autostrategy.backend.capture.regions.widening import widening
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
+from autostrategy.errors import raise_interrupt
 from autostrategy.graph import Value
 from autostrategy.graph.binding import hinted
 from autostrategy.graph.primitives.python import EAGER_REGION, token
@@ -47,12 +51,14 @@ class Probe:
         self._leaves: dict[int, tuple[Any, Value]] = {}  # by the address of their autograd node
         self._open_sizes: set[int] = set()
         self._given: list[int] = []  # the sizes in what its parts have taken
+        self._tokens = 1  # the most rows in any of its arguments
         self._tape: Value | None = None
         self._loans: list[tuple[Any, Loan | None]] = []  # of the current part, each with its symbolic value
         self._running = ExitStack()
         self._before: Contents = {}
         self._inherited: list[Any] = []
         self._fetched: list[fetches.Fetch] = []
+        self._stand_ins: StandIns | None = None  # for the results of the experts that this part has called
         self._unread: list[Change] = []  # what its callers have set, and it has not been seen to read
 
     @property
@@ -71,6 +77,7 @@ class Probe:
             if self.region.site in self._ladder.opaque:
                 self._lend_all(before)
             result = self.region.function(*call[0], **call[1])
+            self._hand_over()
             now = [place.read().get(key, ABSENT) for place, key in self.region.inherits]
             after, left = flattened((*call[:2], now), state.__contains__)
             if self.region.site != ROOT and not (after.matches(before) and all(a is b for a, b in zip(given, left))):
@@ -99,6 +106,7 @@ class Probe:
     def call_compiled(self, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Trace a layer that the region calls. If it shares anything but arguments and results, it stays eager."""
         state, path = self.region.state, self.region.model.layers[id(layer)][0]
+        self._hand_over()
         try:
             call = self._end((args, kwargs), layer)
             tree, sources = flattened(call, state.__contains__)
@@ -113,6 +121,68 @@ class Probe:
             self._program.fall_back(error)
         self._ladder.keep_eager([path])
         raise Retrace
+
+    def call_expert(self, listed: ExpertList, layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """A stand-in for the layer's result, or None if it is to be called as any other."""
+        ladder, site, rows = self._ladder, self.region.site, rows_of(args, kwargs)
+        if site in ladder.opaque or listed.path in ladder.eager_layers or (site, listed.path) in ladder.no_experts:
+            return None
+        if self._stand_ins is None and rows is not None:
+            self._stand_ins = StandIns(listed, self._result_type(listed, layer, rows), self.region.model)
+        if self._stand_ins is None or not self._stand_ins.accepts(listed, rows):
+            self._no_experts(listed)
+        return self._stand_ins.result(layer, rows)
+
+    def _no_experts(self, listed: ExpertList) -> NoReturn:
+        self._ladder.no_experts.add((self.region.site, listed.path))
+        raise Retrace
+
+    def _result_type(self, listed: ExpertList, layer: Any, rows: Tensor) -> Value:
+        """From a trace that nothing reads."""
+        like = Value((-1, rows.shape[-1]), tensors.dtype_name(rows.dtype))
+        self._lender.is_paused = True
+        try:
+            with self._program.symbolically():
+                return self._program.lifted(
+                    self._traced_expert(listed, layer, self._program.declared(like, None, True))
+                )
+        finally:
+            self._lender.is_paused = False
+
+    def _traced_expert(self, listed: ExpertList, layer: Any, rows: Any) -> Any:
+        program, state = self._program, self.region.state
+        given, first, before = program.lifted(rows), len(program.lifter.ops), state.contents()
+        try:
+            with program.nesting():
+                result = layer(rows)
+            is_plain = isinstance(result, paddle.pir.Value) and program.lifted(rows) is given
+            is_plain = is_plain and is_by_row(program.lifter.ops[first:], given, program.lifted(result))
+        except (GraphBreak, Exception) as error:
+            raise_interrupt(error)
+            is_plain = False
+        if not is_plain or any(state.changes(before)):
+            self._no_experts(listed)
+        return result
+
+    def _hand_over(self) -> None:
+        """End the part in which experts were called, trace them all, and begin the one that takes their results."""
+        if (stand_ins := self._stand_ins) is None:
+            return
+        self._stand_ins, listed, program, part = None, stand_ins.experts.listed, self._program, self._part
+        part.experts, part.fan_out = stand_ins.experts, stand_ins.fan_out(self._tokens)
+        fetched, self._fetched, open_sizes = list(self._fetched), [], set(self._open_sizes)
+        self._ladder.open_dims.update((f"{self.region.site}>{listed.path}:{n}", 0) for n in range(len(listed.members)))
+        self._open_sizes = set()
+        given = self._end(stand_ins.rows(), listed.holder)
+        results = [self._traced_expert(listed, layer, rows) for layer, rows in zip(listed.members, given)]
+        for value, anchor in zip(map(program.lifted, results), stand_ins.anchors):
+            if (value.shape[-1], value.dtype) != stand_ins.experts[2:]:
+                self._no_experts(listed)
+            program.examples.known[value] = made_up(value)
+            self._leaves[autograd.address(anchor)] = anchor, value
+        self._begin(results)
+        self._open_sizes = open_sizes
+        self._fetched += fetched
 
     def check_derivative(self) -> None:
         """`paddle.grad` sees only what the region itself has computed."""
@@ -141,6 +211,7 @@ class Probe:
             self._borrow(f"{region.site}<{after}:{index}", source, example, is_weight=False)
         taken = hinted(tree).filled([loan and loan.tensor for _, loan in self._loans])
         if len(region.parts) == 1:
+            self._tokens = max((math.prod(example.shape[:-1]) for example in examples), default=1)
             self._inherited = taken[2]
         self._running.enter_context(holding(region.inherits, self._inherited))
         return taken

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 from autostrategy.backend.capture.activity import Activity
+from autostrategy.backend.capture.experts.listed import ExpertList
 from autostrategy.backend.capture.ladder import Cause, Ladder
 from autostrategy.backend.capture.python_state import Place, PythonState
 from autostrategy.backend.capture.regions.trees import Tree
@@ -38,6 +39,15 @@ class Result(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     has_gradient: bool
+
+
+class Experts(NamedTuple):
+    """Like layers that a region hands their rows all at once."""
+
+    listed: ExpertList
+    weights: list[list[str]]  # of each
+    width: int  # of their results
+    dtype: str
 
 
 @dataclass(eq=False)
@@ -92,6 +102,10 @@ class Part:
     written: list[int] = field(default_factory=list)
     callee: Any = None  # the layer that gets `gives` as its arguments
     callee_tracks_gradients: bool = True
+    # With these, `callee` is their list. The part runs on with zeros for their results, and gives each one's rows.
+    # The next part takes the true results, and runs the call again from its start.
+    experts: Experts | None = None
+    fan_out: int = 1  # about how many of the experts each token goes to
     loose: list[tuple[Place, Any]] = field(default_factory=list)  # where weights are, outside the layers' tables
     idle: set[int] = field(default_factory=set)  # inputs that need a gradient, but got none in the trace
     flops: float = 0.0

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from greenlet import getcurrent, greenlet
@@ -12,14 +12,17 @@ from greenlet import getcurrent, greenlet
 from autostrategy.backend import tensors
 from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.breaks import GraphBreak, Stack, words_of
+from autostrategy.backend.capture.experts.listed import rows_of
 from autostrategy.backend.capture.ladder import Miss
 from autostrategy.backend.capture.patching import replaced
-from autostrategy.backend.capture.python_state import holding
+from autostrategy.backend.capture.python_state import Change, holding
+from autostrategy.backend.capture.regions.experts import Calls, same_values
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Part, Region
 from autostrategy.backend.capture.regions.trees import flattened
 from autostrategy.backend.capture.regions.widening import widening
 from autostrategy.backend.lower import executor
+from autostrategy.backend.state import snapshots
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
@@ -41,8 +44,13 @@ class Loan:
     def __init__(self, given: Tensor, needs_gradient: bool, is_copied: bool) -> None:
         self.leaf = tensors.alias(given)
         self.leaf.stop_gradient = not needs_gradient
+        self._is_copied = is_copied
+        self.renew()
+
+    def renew(self) -> None:
+        """As it was given, for a call that starts again. Its gradients add up."""
         with paddle.enable_grad():
-            self.tensor = self.leaf.clone() if is_copied else self.leaf
+            self.tensor = self.leaf.clone() if self._is_copied else self.leaf
         self._version, self._stops = self.tensor.inplace_version, self.tensor.stop_gradient
 
     @property
@@ -69,6 +77,14 @@ def kept_copy(tensor: Tensor) -> Tensor:
         return tensor.contiguous().clone()
 
 
+class _Ran(NamedTuple):
+    part: Part
+    seed: int
+    generators: Any
+    changes: list[Change]  # to Python's state
+    written: list[Tensor]
+
+
 class Tape:
     """One call of a region, suspended wherever a compiled layer takes over."""
 
@@ -84,6 +100,9 @@ class Tape:
         self._tracks_gradients = region.tracks_gradients
         self._call: Any = None
         self._inherited: list[Any] = []
+        self._experts: dict[Part, Calls] = {}  # by the part that has called them
+        self._calling: Calls | None = None
+        self._history: list[_Ran] = []  # if the call is to start again
 
     def _miss(self, kind: str, key: str = "", detail: Any = None) -> MissError:
         return MissError(Miss(kind, self._region.cause.line, self._region.sites, key, detail))
@@ -105,8 +124,18 @@ class Tape:
     def _forward(self, part: Part, given: Sequence[Tensor], seed: int) -> list[Tensor]:
         region, lender = self._region, self._lender
         loans = self._loans[part] = [self._loan(part, index, tensor) for index, tensor in enumerate(given)]
-        taken = part.takes.filled([loan and loan.tensor for loan in loans])
-        callee, gave = self._resume(taken, seed)
+        is_kept, generators, changes = any(each.experts for each in region.parts), None, []
+        if self._history and self._history[-1].part.experts:
+            callee, gave, seed = *self._again(part), self._history[-1].seed
+        else:
+            state = region.state.contents() if is_kept and region.is_stateful else None
+            generators = state and snapshots.generators()
+            callee, gave = self._resume(part, seed)
+            changes = list(region.state.changes(state)) if state else []
+        if part.experts:
+            self.close()
+            callee, gave = part.callee, (self._experts[part].rows(part.results), [])
+            self._tracks_gradients = part.callee_tracks_gradients
         if callee is not part.callee or (callee and self._tracks_gradients != part.callee_tracks_gradients):
             layers = region.model.layers
             raise self._miss("call", detail=[layers[id(each)][0] for each in (callee, part.callee) if each is not None])
@@ -124,8 +153,49 @@ class Tape:
                 elif loan.is_written(now, about.is_weight):
                     raise self._miss("write", about.key)
         self._check(part, results)
+        if is_kept:
+            self._history.append(_Ran(part, seed, generators, changes, results[len(results) - len(part.written) :]))
         self._results[part] = [kept_copy(result) for result in results]
         return [tensors.alias(result) for result in self._results[part]]
+
+    def _again(self, last: Part) -> tuple[Any, Any]:
+        """Run the call from its start, now that the experts have their results, up to where `last` ends."""
+        region, history = self._region, self._history
+        for change in (change for ran in reversed(history) for change in ran.changes):
+            change.place.put(change.key, change.old)
+        self._calls.clear()
+        self._tracks_gradients = region.tracks_gradients
+        parts = [*(ran.part for ran in history), last]
+        for part in parts:
+            for about, loan in zip(part.inputs, self._loans[part]):
+                if loan is not None:
+                    loan.renew()
+                    if about.is_weight:
+                        self._lender.lend(region.model.weights[about.key], loan.tensor)
+        for before, ran, after in zip([None, *parts], history, parts[1:]):
+            if before and before.experts:
+                continue  # it is the second run of the part before it
+            if ran.part.experts:
+                self._experts[ran.part].answer(self._taken(after))
+            if ran.generators:
+                snapshots.set_generators(ran.generators)
+            stop = self._resume(ran.part, ran.seed)
+            if ran.part.experts and not (self._experts[ran.part].is_answered and self._wrote_alike(ran)):
+                raise self._other_results(ran.part)
+        return stop
+
+    def _wrote_alike(self, ran: _Ran) -> bool:
+        """What the call writes to its inputs was taken from its first run, and so must not depend on the experts."""
+        inputs, loans = ran.part.inputs, self._loans[ran.part]
+        now = (self._lender.lent[inputs[n].key] if inputs[n].is_weight else loans[n].tensor for n in ran.part.written)  # type: ignore[union-attr]
+        return all(map(same_values, ran.written, now))
+
+    def _taken(self, part: Part) -> Any:
+        return part.takes.filled([loan and loan.tensor for loan in self._loans[part]])
+
+    def called_weights(self, part: Part) -> list[str]:
+        """Those of the experts that the part has called."""
+        return self._experts[part].weights if part.experts else []
 
     def _other_results(self, part: Part) -> MissError:
         if part.callee is None:
@@ -143,9 +213,10 @@ class Tape:
             self._lender.lend(self._region.model.weights[about.key], loan.tensor)
         return loan
 
-    def _resume(self, taken: Any, seed: int) -> tuple[Any, Any]:
+    def _resume(self, part: Part, seed: int) -> tuple[Any, Any]:
         """Run until the call ends, or comes to a compiled layer. Returns that layer, and what the call hands over."""
-        region = self._region
+        region, taken = self._region, self._taken(part)
+        self._calling = part.experts and self._experts.setdefault(part, Calls(part.experts))
         if self._call is None:
             self._call = greenlet(lambda call: (None, region.function(*call[0], **call[1])))
             self._inherited = taken[2]
@@ -174,6 +245,11 @@ class Tape:
             yield
 
     def _layer(self, layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._calling and layer in self._calling and getcurrent() is self._call:
+            rows = rows_of(args, kwargs)
+            if rows is None or (found := self._calling.result(layer, rows)) is None:
+                raise self._miss("call", detail=[self._calling.experts.listed.path])
+            return found
         self._calls[id(layer)] += 1
         if getcurrent() is self._call and self._calls[id(layer)] <= MOST_CALLS and self._region.nested(layer):
             return self._call.parent.switch((layer, (args, kwargs)))

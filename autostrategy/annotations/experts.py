@@ -1,0 +1,50 @@
+"""Saying which layers or weights are experts, and which of them each token goes to."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import paddle
+
+from autostrategy.backend.capture.experts import annotated
+from autostrategy.errors import ModelError
+
+
+def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *stacks: Any) -> Any:
+    """Each token of `x` [..., features] through the experts that `indices` [..., k] name. Gives [..., k, features].
+
+    `experts` is a list of like layers. Or it is a function, which gets rows and one expert's part of each of the
+    `stacks`: parameters whose first axis counts the experts. An expert must work on the last axis alone.
+    """
+    size = _counted(experts, stacks)
+    if len(indices.shape) != len(x.shape) or indices.dtype not in (paddle.int32, paddle.int64):
+        raise ModelError(
+            f"auto.experts: for tokens of shape {list(x.shape)}, the indices have shape {list(indices.shape)} and type "
+            f"{indices.dtype}; pass integers with an axis for the choices in place of the features, as topk gives them"
+        )
+    width, choices = x.shape[-1], indices.shape[-1]
+    if stacks and annotated.is_spreading():
+        rows = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width])
+        return annotated.traced(experts, rows, indices, stacks)  # type: ignore[arg-type]
+    rows, chosen = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width]).reshape([-1, width]), indices.reshape([-1])
+    total = None
+    for number in range(size):
+        places = paddle.nonzero(chosen == number).flatten()
+        own = paddle.gather(rows, places)
+        own = experts(own, *(stack[number] for stack in stacks)) if stacks else experts[number](own)  # type: ignore[operator,index]
+        total = paddle.zeros([rows.shape[0], own.shape[-1]], own.dtype) if total is None else total
+        total = paddle.index_add(total, places, 0, own)
+    assert total is not None
+    return total.reshape([*indices.shape, total.shape[-1]])
+
+
+def _counted(experts: Any, stacks: Sequence[Any]) -> int:
+    if stacks and callable(experts):
+        sizes = {stack.shape[0] if getattr(stack, "shape", None) else None for stack in stacks}
+        if len(sizes) == 1 and (size := sizes.pop()):
+            return int(size)
+    elif not stacks and hasattr(experts, "__len__") and len(experts):
+        return len(experts)
+    raise ModelError(
+        "auto.experts takes a list of layers, or a function and after the indices its stacked weights, which must all "
+        "have the number of experts as their first dimension"
+    )

@@ -1,0 +1,1 @@
+"""Tracing a mixture so that the graph has all of its experts, whichever the example's tokens choose."""
