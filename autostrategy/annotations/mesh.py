@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
+import paddle
 
 from autostrategy import limits
 from autostrategy.backend.capture import marks
@@ -15,6 +16,7 @@ from autostrategy.graph.annotation import MESH
 
 _entered: list[tuple["ProcessMesh", AbstractContextManager[None]]] = []
 _global: Any = None
+_is_in_use = False
 
 
 class ProcessMesh:
@@ -44,6 +46,8 @@ class ProcessMesh:
         if isinstance(dim_names, str) or not len(set(names)) == len(names) == ranks.ndim:
             raise ModelError(f"auto.ProcessMesh: dim_names is {dim_names!r}; pass a list of {ranks.ndim} unlike names")
         self.mesh, self.dim_names = ranks, names
+        global _is_in_use
+        _is_in_use = True
 
     @property
     def shape(self) -> list[int]:
@@ -62,8 +66,8 @@ class ProcessMesh:
             return self.dim_names.index(dim) if isinstance(dim, str) else dim
         raise ModelError(f"{self} has no dimension {dim!r}; choose one of {self.dim_names}")
 
-    def get_dim_size(self, dim: str | int) -> int:
-        return self.shape[self._axis(dim)]
+    def get_dim_size(self, dim: str | int | None) -> int:
+        return 1 if dim is None else self.shape[self._axis(dim)]
 
     def get_rank_by_dim_and_process_id(self, dim: str | int, process_id: int) -> int:
         """The index of a rank along a dimension, or -1 if it is not in the mesh."""
@@ -76,7 +80,18 @@ class ProcessMesh:
         moved = ProcessMesh(np.moveaxis(self.mesh, self._axis(dim_name), 0), names)
         return moved if index is None else moved[index]
 
-    def __getitem__(self, index: Any) -> "ProcessMesh":
+    def get_submesh_with_dim(self, dim_name: str) -> "ProcessMesh | None":
+        """The ranks along that dimension through this rank, or None if it is not in the mesh."""
+        lines = np.moveaxis(self.mesh, self._axis(dim_name), -1).reshape(-1, self.get_dim_size(dim_name))
+        return next((ProcessMesh(line, [dim_name]) for line in lines if paddle.distributed.get_rank() in line), None)
+
+    def get_group(self, dim_name: str | None = None) -> Any:
+        """Paddle's group of those ranks, for its own collectives."""
+        return paddle.distributed.ProcessMesh(self.mesh, self.dim_names).get_group(dim_name)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, str):
+            return self.get_submesh_with_dim(index)
         items = index if isinstance(index, tuple) else (index,)
         kept = [name for name, item in zip(self.dim_names, items) if isinstance(item, slice)]
         return ProcessMesh(np.atleast_1d(self.mesh[index]), kept + self.dim_names[len(items) :] or None)
@@ -98,6 +113,11 @@ class ProcessMesh:
 
     def __repr__(self) -> str:
         return f"ProcessMesh({self.mesh.tolist()}, dim_names={self.dim_names})"
+
+
+def is_in_use() -> bool:
+    """Whether this process has made a mesh, so that a model's forward may have annotations."""
+    return _is_in_use
 
 
 def ranks_mark(mesh: ProcessMesh) -> str:

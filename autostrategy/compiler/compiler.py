@@ -65,6 +65,7 @@ class Compiler:
             item.adopt(model, self.context)
         # The graph whose placement of the weights all plans share. It changes with what is trained.
         self.layout: Graph | None = None
+        self.on_trace: Callable[[Graph], None] = lambda graph: None  # sees each graph before the passes do
         self.stepped: frozenset[str] = frozenset()  # the model's weights that have had a gradient
         self._reached: frozenset[str] = frozenset()
         self._trained: frozenset[str] = frozenset()
@@ -133,6 +134,7 @@ class Compiler:
         if is_run and (plan := self._generic.find(request, condition, partial(self._fits, arrays))):
             return plan
         graph, division = self._divider.graph(request, arrays)
+        self.on_trace(graph)
         graph = self._with_trained(self._accepted(graph))
         steps = [("traced", graph)] if history is not None else []
         for name, graph in self.manager.steps(graph, replace(self.context, division=division)):  # noqa: B020

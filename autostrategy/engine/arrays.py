@@ -9,6 +9,7 @@ import paddle
 
 from autostrategy import limits
 from autostrategy.backend import tensors
+from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.errors import ModelError
 from autostrategy.graph.dtypes import ITEMSIZE
 
@@ -34,6 +35,7 @@ def as_array(item: Any, name: str) -> np.ndarray:
     if isinstance(item, paddle.static.InputSpec):  # shapes only: a view of one element
         shape = [1 if size is None or size < 0 else size for size in item.shape]
         return placeholder(shape, tensors.dtype_name(item.dtype))
+    refuse_sharded(item, name)
     try:
         array = tensors.to_numpy(item) if isinstance(item, paddle.Tensor) else np.asarray(item)
     except ValueError as error:

@@ -4,7 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,6 +16,7 @@ from autostrategy.cost.estimator import RankEstimate
 from autostrategy.cost.preview import Preview
 from autostrategy.cost.regions import Assumed, RegionEstimate, assumed, compiled_flops, region_estimates
 from autostrategy.cost.timing import Times, Timing
+from autostrategy.engine.annotated import MeshChange
 from autostrategy.engine.autotune import choose
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
@@ -53,7 +54,9 @@ class DryRun(Preview):
             raise StrategyError(f"there is no rank {rank or 0} in a world of {world_size}; ranks count from 0")
         self.rank, self.printer = rank, Printer()
         self._notes: dict[str, None] = {}
-        strategy = session.strategy
+        strategy, annotated = session.strategy, session.annotated
+        if annotated:
+            annotated.check_ranks(world_size)
         is_asked = timed or strategy.auto_mode == "full" or strategy.planner.cluster is not None
         self.cost_model = (
             cost_model_for(strategy, world_size, device) if is_asked or device not in (None, "cpu") else None
@@ -68,13 +71,24 @@ class DryRun(Preview):
             search = choose.search(session, batch, world_size, self.cost_model)
             best = search.run()[0]
             self._notes.update(dict.fromkeys([*search.notes, choose.announcement(best, self.cost_model)]))
-            strategy, traces = best.strategy, search.problem.traces
+            strategy, traces, annotated = best.strategy, search.problem.traces, None
         model, optimizer, passes = session.model, session.optimizer, session.passes
-        compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)
         self.history: list[tuple[str, Graph]] = []
-        if compiler.batch_split.divides([batch.samples] * compiler.mesh.dp):
-            batch.check_rows()
-        super().__init__(compiler, mode or ("train" if session.optimizer else "eval"), batch.specs, self.history)
+        earlier = len(self._notes)
+        while True:
+            compiler = Compiler(model, optimizer, strategy, world_size, self.device, note, passes, traces)
+            if annotated:
+                compiler.on_trace = partial(annotated.check_trace, strategy, world_size)
+            if compiler.batch_split.divides([batch.samples] * compiler.mesh.dp):
+                batch.check_rows()
+            try:
+                mode = mode or ("train" if session.optimizer else "eval")
+                super().__init__(compiler, mode, batch.specs, self.history)
+                break
+            except MeshChange as change:
+                strategy, annotated = change.strategy, None
+                for text in self.notes[earlier:]:
+                    del self._notes[text]
         for op in selections(self.history[0][1])[:1]:
             note(
                 f"{op.source or 'the model'}: the size of {op.kind}'s result depends on the data, so it and others "

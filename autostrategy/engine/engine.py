@@ -11,6 +11,7 @@ import paddle
 from autostrategy.backend.capture.parameters import Parameters
 from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.tracer import LayerModel
+from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.backend.state.optimizers import parameters_of
 from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
@@ -54,7 +55,7 @@ class Engine:
         compute_loss: Callable[[Any, Any], Any] | None = None,
     ) -> None:
         """`compute_loss(model, batch)` takes the place of `loss`, and calls the model as it needs to be called."""
-        self._session = _session_for(model, loss, optimizer, metrics, strategy, passes, compute_loss)
+        self._session = session_for(model, loss, optimizer, metrics, strategy, passes, compute_loss)
         self._runner = Runner(self._session, Metrics(metrics))
         self._manual_loop, self._programs = ManualLoop(self._runner), Programs(self._runner)
         if isinstance(cluster, str | os.PathLike):
@@ -383,10 +384,11 @@ class Engine:
             raise ModelError("this engine has a static program and no model; train it with run(feed=...)")
 
 
-def _session_for(
+def session_for(
     model: Any, loss: Any, optimizer: Any, metrics: Any, strategy: Any, passes: Sequence[Pass], compute_loss: Any
 ) -> Session:
     """For a Layer, or else for the static program that `loss` is a value of."""
+    refuse_sharded(model, "the model")
     if compute_loss is not None and loss is not None:
         raise ModelError("both loss and compute_loss are given; call the loss within compute_loss, and pass only that")
     if model is None and isinstance(loss, paddle.pir.Value):

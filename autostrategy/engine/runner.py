@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from autostrategy.annotations import eager_loops
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.calling import TERM
 from autostrategy.backend.capture.tracer import LayerModel
@@ -26,6 +27,7 @@ _OWN_LOGS = ("epoch", "step", "lr", "batch_size", "fetches", "outputs")
 def run_batch(session: Session, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
     """`Session.run` for a batch of the user's, the first of which may settle the strategy or end a script."""
     session.model.examples = batch.examples
+    eager_loops.forget_data()
     if mode == "train":
         script.before_update(session, batch)
         settle(session, batch)

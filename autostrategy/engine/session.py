@@ -9,6 +9,7 @@ from weakref import WeakSet
 
 import numpy as np
 
+from autostrategy.annotations.mesh import is_in_use
 from autostrategy.annotations.seed import manual_seed
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.calling import WRITE
@@ -24,6 +25,7 @@ from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.settings import mesh_for
 from autostrategy.engine import rank_checks
 from autostrategy.engine.agreement import Agreement
+from autostrategy.engine.annotated import AnnotatedMesh, MeshChange, with_sharding
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.whole_feeds import feeds_of_group, gathered, leaves_fed
 from autostrategy.errors import ModelError
@@ -77,7 +79,12 @@ class Session:
         self.model, self.passes, self._job = model, tuple(passes), job
         self.traces: dict[Hashable, Graph] | None = None  # for sessions of a model that cannot change meanwhile
         self.is_quiet = False
-        self.strategy = Strategy(strategy)
+        self._told: set[str] = set()
+        given = with_sharding(Strategy(strategy), optimizer, self.note)
+        # Until the first trace has shown the annotations in forward, or the planner has chosen.
+        self.annotated: AnnotatedMesh | None = AnnotatedMesh(given, model)
+        self.strategy = self.annotated.completed(given)
+        self._held_notes: list[str] = []
         self.optimizer = None if optimizer is None else Optimizer(optimizer, model.weights, model.adopt)
         self.grad_norm: float | None = None
         self.samples = 0  # in the last batch, over all ranks
@@ -85,7 +92,6 @@ class Session:
         self._plan: Plan | None = None
         self.profiler = Profiler(self.strategy.profiler.enable, self.strategy.profiler.trace_path is not None)
         self._source: Source | None = None
-        self._told: set[str] = set()
         self._has_trained = False
         self._batches = 0
         self._open: _OpenBatch | None = None
@@ -98,7 +104,15 @@ class Session:
     @cached_property
     def compiler(self) -> Compiler:
         size, device = self.axes.world.size, modes.device()
-        return Compiler(self.model, self.optimizer, self.strategy, size, device, self.note, self.passes, self.traces)
+        note = self._note_for_mesh
+        return Compiler(self.model, self.optimizer, self.strategy, size, device, note, self.passes, self.traces)
+
+    def _note_for_mesh(self, text: str) -> None:
+        """What the compiler says may not hold on the mesh that the first trace asks for."""
+        if self.annotated and self.axes.world.size > 1:
+            self._held_notes.append(text)
+        else:
+            self.note(text)
 
     @property
     def plan(self) -> Plan | None:
@@ -121,16 +135,24 @@ class Session:
         """Whether the strategy leaves nothing to the planner or to tuning."""
         return self.strategy.auto_mode != "full" and not self.strategy.tuning.enable
 
+    @property
+    def is_mesh_final(self) -> bool:
+        """Whether the first batch will leave the mesh as it is, as far as can be told before it is traced."""
+        return self.is_settled and not (self.annotated and is_in_use())
+
     def use_strategy(self, strategy: Strategy) -> None:
-        """Go on under the strategy that the planner or tuning has chosen."""
-        self.strategy = strategy
+        """Go on under the strategy that the planner, tuning or the annotations have chosen."""
+        self.strategy, self.annotated, self._held_notes = strategy, None, []
         for name in ("axes", "compiler"):
             vars(self).pop(name, None)
 
     @cached_property
     def axes(self) -> MeshGroups:
         """Joins the job. The axes of the mesh itself; those of the state also know the shard groups."""
-        return MeshGroups(self.job, mesh_for(self.strategy, self.join().size))
+        size = self.join().size
+        if self.annotated:
+            self.annotated.check_ranks(size)
+        return MeshGroups(self.job, mesh_for(self.strategy, size))
 
     @cached_property
     def _trace(self) -> Trace | None:
@@ -198,6 +220,31 @@ class Session:
         """Every dp rank's micro-batches, and a plan for each of this rank's."""
         if self._source is None:
             self._follow_structure()
+        if self.annotated is None:
+            return self._prepared(mode, batch, outputs)
+        self.compiler.on_trace = partial(self._check_mesh, batch.is_whole)
+        try:
+            return self._prepared(mode, batch, outputs)
+        except MeshChange as change:
+            self.use_strategy(change.strategy)
+        finally:
+            self._tell_held_notes()
+        if self._source is not None:
+            self.compiler.follow_stepped(self._source.counters.stepped)
+        return self._prepared(mode, batch, outputs)
+
+    def _check_mesh(self, is_batch_whole: bool, graph: Graph) -> None:
+        """Once the ranks have read their own parts of the data the mesh stays, and the passes refuse what misfits."""
+        if self.annotated and is_batch_whole and self.strategy.split_data and not self.strategy.dataset.enable:
+            self.annotated.check_trace(self.strategy, self.axes.world.size, graph)
+        self.annotated = None
+        self._tell_held_notes()
+
+    def _tell_held_notes(self) -> None:
+        while self._held_notes:
+            self.note(self._held_notes.pop(0))
+
+    def _prepared(self, mode: str, batch: Batch, outputs: bool) -> tuple[list[list[MicroBatch]], list[Plan]]:
         shares = self._shares(batch)
         self.samples = sum(shares)
         self.model.examples = partial(_first_rows, batch)

@@ -12,7 +12,7 @@ from pydantic import PrivateAttr
 
 from autostrategy import limits
 from autostrategy.errors import StrategyError
-from autostrategy.strategy import formats, sources
+from autostrategy.strategy import formats, paddle_object, sources
 from autostrategy.strategy.compression import CompressionTrainingConfig
 from autostrategy.strategy.execution import (
     AmpConfig,
@@ -120,6 +120,11 @@ class Strategy(Section):
                 self._notes = (located(Place(str(path)), sources.EMPTY),)
         elif isinstance(config, Mapping):
             trees = sources.layers(from_python(config, Place()), None, problems)
+        elif paddle_object.is_paddles(config):
+            settings = paddle_object.settings_of(config, self.to_dict())
+            if not settings.pop("full_graph", True):
+                problems.add(Place(), "full_graph", paddle_object.NEEDS_FULL_GRAPH)
+            trees = [from_python(settings, Place())]
         elif config is not None:
             raise StrategyError(f"expected a path, a dict or a Strategy, got {show(config)}")
         if config is not None or overrides:

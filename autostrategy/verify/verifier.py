@@ -23,6 +23,9 @@ def verify(session: Session, batch: Batch, say: Callable[[str], None]) -> bool:
     if session.optimizer is None:
         raise ModelError("there is no training to verify; pass an optimizer to auto.Engine")
     settle(session, batch)
+    if not session.is_mesh_final:
+        with modes.eager():
+            session.prepare("train", batch)  # annotations in forward may ask for another mesh
     setup = Setup(session.strategy, session.passes)
     with modes.eager(), ExitStack() as stack:
         mesh = session.compiler.mesh

@@ -1,7 +1,9 @@
 """Reading annotations against the strategy's mesh, and refusing those that it cannot honour."""
 
+import math
 from collections.abc import Mapping, Sequence
 
+from autostrategy.annotations.roles import Annotations
 from autostrategy.compiler.pass_manager import Context
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph, Mesh, Op, Value
@@ -12,12 +14,12 @@ _AXES = ("dp", "mp", "pp")
 
 def asked_axes(graph: Graph, context: Context) -> dict[Value | Op, int | None]:
     """For each annotated weight and each annotation op, the axis to split over mp, or None to keep it whole."""
-    mesh = context.mesh
+    mesh, annotations = context.mesh, Annotations((), graph)
     asked: dict[Value | Op, int | None] = {}
     for name, variable in graph.variables.items():
         if SHARD in variable.marks:
             value = variable.value
-            axis = _mp_axis(name, ShardSpec.decode(variable.marks[SHARD]), mesh, has_batch=False)
+            axis = _mp_axis(name, ShardSpec.decode(variable.marks[SHARD]), annotations, mesh, has_batch=False)
             if axis is not None and value.shape[axis] % mesh.mp:
                 raise StrategyError(
                     f"{name}: shard_tensor splits {value.shape[axis]} elements over {mesh.mp} ranks, which does "
@@ -30,7 +32,7 @@ def asked_axes(graph: Graph, context: Context) -> dict[Value | Op, int | None]:
     for op in graph.ops:
         place = op.source or op.layer or "the model"
         if op.impl is ANNOTATION:
-            axis = _mp_axis(place, ShardSpec.decode(op.marks[SHARD]), mesh, has_batch=True)
+            axis = _mp_axis(place, ShardSpec.decode(op.marks[SHARD]), annotations, mesh, has_batch=True)
             if axis is not None and (op.args[0].shape[axis] % mesh.mp or not op.args[0].is_static):
                 context.note(f"{place}: an annotated axis stays whole where its length does not divide by {mesh.mp}")
                 axis = None
@@ -40,23 +42,28 @@ def asked_axes(graph: Graph, context: Context) -> dict[Value | Op, int | None]:
     return asked
 
 
-def _mp_axis(place: str, spec: ShardSpec, mesh: Mesh, has_batch: bool) -> int | None:
-    """A mesh dimension that is not named dp, mp or pp is dp on a batch's first axis, and mp elsewhere."""
+def _mp_axis(place: str, spec: ShardSpec, annotations: Annotations, mesh: Mesh, has_batch: bool) -> int | None:
+    """Experts and the context are split by their own passes, which find the tensors themselves."""
     needs: dict[str, int] = {}
     found = None
+    # Several dimensions may make up dp, as "dp" and "ep" do.
+    rest = [name for name, role in annotations.known_roles(spec).items() if role not in ("mp", "pp", "cp")]
+    is_dp_the_rest = math.prod(spec.sizes[name] for name in rest) == mesh.dp
     for axis, name in enumerate(spec.names):
         if name is None or spec.sizes[name] == 1:
             continue
         size = spec.sizes[name]
         only_mp_fits = size == mesh.mp != mesh.dp and not any(spec.names[1:])
-        role = name if name in _AXES else "dp" if has_batch and axis == 0 and not only_mp_fits else "mp"
+        role = annotations.role(spec, axis, may_be_batch=not only_mp_fits)
+        if role is None or role in ("ep", "cp"):
+            continue
         if role == "pp" or role in needs or (role == "dp" and not has_batch):
             raise StrategyError(
                 f"{place}: the shard spec {spec.names} cannot be honoured, as only the batch is split over dp, and "
                 f"one other axis over mp; write None for {name!r}, and divide weights over dp with "
                 "sharding: {enable: true, stage: 3}"
             )
-        needs[role] = size
+        needs[role] = mesh.dp if role == "dp" and is_dp_the_rest else size
         found = axis if role == "mp" else found
     _check_fit(place, spec.ranks, needs, spec.sizes, mesh)
     return found
@@ -66,7 +73,7 @@ def _check_fit(
     place: str, ranks: Sequence[int], needs: Mapping[str, int], sizes: Mapping[str, int], mesh: Mesh
 ) -> None:
     """The ranks must make up whole pipeline stages, and the axes in `needs` must have those sizes."""
-    are_stages = max(ranks) < mesh.size and len(ranks) % (mesh.dp * mesh.mp) == 0
+    are_stages = max(ranks) < mesh.size and len(ranks) % (mesh.size // mesh.pp) == 0
     if are_stages and all(getattr(mesh, axis) == size for axis, size in needs.items()):
         return
     stage = len(ranks) // sizes.get("pp", 1)

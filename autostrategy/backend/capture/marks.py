@@ -50,6 +50,15 @@ def mark_weight(param: Any, key: str, text: str) -> None:
         setattr(param, MARKS, getattr(param, MARKS, {}) | {key: text})
 
 
+def eager_marks(tensor: Any) -> dict[str, str]:
+    """Those of `mark_weight`, which are known without a trace."""
+    return getattr(tensor, MARKS, {}) if isinstance(tensor, paddle.Tensor) else {}
+
+
+def is_parameter(tensor: Any) -> bool:
+    return isinstance(tensor, paddle.base.framework.EagerParamBase)
+
+
 def weight_marks(param: Any, source: Any) -> dict[str, str]:
     """`source` is the value that stands for `param` in a program."""
     return getattr(param, MARKS, {}) | marks_of(source.get_defining_op())

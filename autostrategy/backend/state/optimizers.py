@@ -15,6 +15,7 @@ from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from paddle.regularizer import L1Decay, L2Decay
 
 from autostrategy.backend import modes, tensors
+from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.backend.state.weights import Weight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError
@@ -93,6 +94,7 @@ def _groups(optimizer: Any) -> list[dict[str, Any]]:
 def parameters_of(optimizer: Any) -> list[Any]:
     if optimizer is None:
         return []
+    refuse_sharded(optimizer, "the optimizer")
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
         raise ModelError(f"the optimizer is a {type(optimizer).__name__}; pass one from paddle.optimizer")
     grouped = [param for group in _groups(optimizer) for param in group["params"]]

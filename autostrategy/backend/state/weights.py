@@ -10,6 +10,7 @@ import paddle
 from paddle.base.framework import EagerParamBase
 
 from autostrategy.backend import host, tensors
+from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.backend.state import released
 from autostrategy.backend.state.released import Editor
 from autostrategy.backend.tensors import Tensor
@@ -77,6 +78,7 @@ class Weight(ABC):
 
 class EagerWeight(Weight):
     def __init__(self, name: str, param: Any, owners: Sequence[Any] = ()) -> None:
+        refuse_sharded(param, name)
         super().__init__(name, param, isinstance(param, EagerParamBase))
         self._owners = owners
 

@@ -24,7 +24,7 @@ class ReaderGroup:
     @property
     def has_shares(self) -> bool:
         """The planner needs a whole batch, and may then choose another mesh."""
-        return self._session.is_settled and self._session.axes.mesh.dp > 1
+        return self._session.is_mesh_final and self._session.axes.mesh.dp > 1
 
     def assignment(self, count: int, probe: bool) -> rows.Assignment | None:
         return rows.assignment(self._session.axes, count, probe) if self.has_shares else None

@@ -13,6 +13,7 @@ from autostrategy import limits
 from autostrategy.backend.data import loaders
 from autostrategy.backend.data.generators import Generators
 from autostrategy.backend.data.loaders import Workers
+from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.data import samples
 from autostrategy.errors import ModelError
@@ -78,6 +79,7 @@ def source_of(data: Any, bind: Bind, size: int | None, collate_fn: Callable[...,
     def single(chunk: list[Any]) -> Any:
         return collate_fn(chunk[0]) if collate_fn else chunk[0]
 
+    refuse_sharded(data, "the data")
     if isinstance(data, paddle.io.DataLoader):
         limits.WORKERS.check(int(data.num_workers), "num_workers", error=ModelError)
         source = Source(data, single, bind, None, loader=data, collate_fn=collate_fn)

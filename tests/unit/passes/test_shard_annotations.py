@@ -11,6 +11,8 @@ from autostrategy.annotations import mesh as meshes
 from autostrategy.annotations import seed as seeds
 from autostrategy.graph import Shard
 
+DP = {"mesh": {"dp": 2}}
+
 
 @pytest.fixture(autouse=True)
 def no_global_state(monkeypatch):
@@ -74,10 +76,10 @@ def test_a_batch_over_dp_changes_nothing():
 @pytest.mark.parametrize(
     ("inside", "strategy", "line"),
     [
-        (lambda m, x, h: auto.shard_tensor(m.up.weight, pair(), [None, "x"]), {}, "{dp: 1, mp: 2, pp: 1}"),
-        (lambda m, x, h: auto.shard_tensor(h, pair(), [None, "x"]), {}, "{dp: 1, mp: 2, pp: 1}"),
+        (lambda m, x, h: auto.shard_tensor(m.up.weight, pair(), [None, "x"]), DP, "{dp: 1, mp: 2, pp: 1}"),
+        (lambda m, x, h: auto.shard_tensor(h, pair(), [None, "x"]), DP, "{dp: 1, mp: 2, pp: 1}"),
         (lambda m, x, h: auto.shard_tensor(x, pair("dp"), ["dp", None]), MP, "{dp: 2, mp: 1, pp: 1}"),
-        (lambda m, x, h: auto.shard_tensor(h, auto.ProcessMesh([1]), None), {}, "{dp: 1, mp: 1, pp: 2}"),
+        (lambda m, x, h: auto.shard_tensor(h, auto.ProcessMesh([1]), None), DP, "{dp: 1, mp: 1, pp: 2}"),
         (
             lambda m, x, h: auto.shard_tensor(h, auto.ProcessMesh([[0, 1], [2, 3]]), ["d0", "d1"]),
             MP,
@@ -90,6 +92,28 @@ def test_an_annotation_that_does_not_fit_is_refused_with_the_mesh_to_write(insid
     with pytest.raises(auto.StrategyError) as caught:
         compiled(annotating(inside), strategy)
     assert f"write mesh: {line}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("inside", "world_size", "expected"),
+    [
+        (lambda m, x, h: auto.shard_tensor(m.up.weight, pair(), [None, "x"]), 2, "dp=1 x mp=2 x pp=1"),
+        (lambda m, x, h: auto.shard_tensor(x, pair(), ["x", None]), 2, "dp=2 x mp=1 x pp=1"),
+        (lambda m, x, h: auto.shard_tensor(h, auto.ProcessMesh([[0, 1], [2, 3]]), ["d0", "d1"]), 4, "dp=2 x mp=2"),
+        (lambda m, x, h: auto.shard_op(paddle.tanh, pair(), [[None, "x"]])(h), 2, "dp=1 x mp=2 x pp=1"),
+        (lambda m, x, h: auto.shard_tensor(h, auto.ProcessMesh([2, 3]), None), 4, "dp=2 x mp=1 x pp=2"),
+    ],
+    ids=["weight", "input", "both", "shard_op", "stage"],
+)
+def test_the_mesh_follows_from_the_annotations_where_the_strategy_sets_none(inside, world_size, expected):
+    assert expected in str(compiled(annotating(inside), {}, world_size).mesh)
+
+
+@pytest.mark.parametrize("world_size", [1, 4])
+def test_annotations_for_another_number_of_ranks_say_how_many_to_start(world_size):
+    task = annotating(lambda model, x, hidden: auto.shard_tensor(hidden, pair(), [None, "x"]))
+    with pytest.raises(auto.StrategyError, match=f"up to rank 1, but the job has {world_size} .*start 2"):
+        compiled(task, {}, world_size)
 
 
 @pytest.mark.parametrize(
@@ -135,7 +159,8 @@ def test_a_static_script_is_annotated_by_value_and_by_name():
         text = auto.parallelize(loss, paddle.optimizer.SGD(0.1), MP).dry_run(feed, world_size=4)
         assert "f32[4@mp, 4]" in text and "f32[4, 3@mp]" in text
         with pytest.raises(auto.StrategyError, match="dp: 2, mp: 2, pp: 1"):
-            auto.parallelize(loss, paddle.optimizer.SGD(0.1), {}).dry_run(feed, world_size=4)
+            auto.parallelize(loss, paddle.optimizer.SGD(0.1), {"mesh": {"dp": 4}}).dry_run(feed, world_size=4)
+        assert "f32[4@mp, 4]" in auto.parallelize(loss, paddle.optimizer.SGD(0.1), {}).dry_run(feed, world_size=4)
 
 
 def test_a_process_mesh_behaves_as_paddles():
