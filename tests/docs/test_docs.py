@@ -165,6 +165,12 @@ def test_a_part_of_a_forward_compiles(snippet, reader):
     assert "matmul" in engine_for(task, {"mesh": {"dp": 2, "mp": 2}}).dry_run(batch, batch, world_size=4)
 
 
+def test_the_example_of_dist_learns(capsys):
+    runpy.run_path(str(ROOT / "examples/dist_model.py"), run_name="__main__")
+    first, *_, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < first / 2
+
+
 @each_of(blocks("diff"))
 def test_both_sides_of_a_diff_run_and_define_the_same_names(snippet):
     sides = {"-": {}, "+": {}}

@@ -1,5 +1,7 @@
 """Models for `autostrategy.dist`, and training them beside plain eager Paddle."""
 
+import re
+
 import numpy as np
 import paddle
 from paddle import nn
@@ -128,3 +130,10 @@ def splits_of(dist_model):
 def mesh_of(dist_model):
     mesh = dist_model._session.axes.mesh
     return mesh.dp, mesh.mp, mesh.pp
+
+
+def paddles_examples(name):
+    """The examples in the installed Paddle's docstring, with our import."""
+    blocks = getattr(paddle.distributed, name).__doc__.split(".. code-block::")[1:]
+    sources = ("\n".join(re.findall(r"^\s*(?:>>>|\.\.\.) (.*)", block, re.MULTILINE)) for block in blocks)
+    return [source.replace("import paddle.distributed as dist", "from autostrategy import dist") for source in sources]

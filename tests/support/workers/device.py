@@ -7,6 +7,7 @@ import attentions
 import paddle
 import pytest
 from cases import case, run_cases
+from dist_models import line, weights_in, with_split_weights
 from host_work import work_of
 from parity import (
     GPT_TASK,
@@ -25,6 +26,7 @@ from parity import (
 from rounding import amp, assert_same_update
 from runs import engine_for, trained
 
+from autostrategy import dist
 from autostrategy.backend import tensors
 from autostrategy.graph.ops import Trait, has
 from autostrategy.models.gpt import GPT
@@ -161,6 +163,23 @@ def a_checkpoint_resumes_under_another_layout():
         loader.step(*second)
         saver._session.join().barrier("reading the folder")
     assert_same_weights(loader.state_dict(), trained(GPT_TASK, {}, adamw))
+
+
+@case(2)
+def a_dist_models_state_dict_goes_on_under_another_layout():
+    first, second = MLP_TASK.batches([8, 8])
+    split, whole = with_split_weights(MLP_TASK.build(), line()), MLP_TASK.build()
+    saver = dist.to_static(split, None, MLP_TASK.loss, adamw(split))
+    optimizer = dist.shard_optimizer(adamw(whole), dist.ShardingStage3("x", line()))
+    loader = dist.to_static(whole, None, MLP_TASK.loss, optimizer)
+    with tempfile.TemporaryDirectory() as own:
+        folder = Path(saver._session.join().exchange(own, "the folder")[0])
+        saver(*first)
+        dist.save_state_dict(saver.state_dict(), folder)
+        dist.load_state_dict(loader.state_dict(), folder)
+        loader(*second)
+        dist.barrier()
+    assert_same_weights(weights_in(loader), trained(MLP_TASK, {}, adamw))
 
 
 if __name__ == "__main__":

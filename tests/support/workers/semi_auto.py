@@ -21,6 +21,7 @@ from dist_models import (
     line,
     loader_of,
     mesh_of,
+    paddles_examples,
     sequence_plan,
     splits_of,
     tensor_plan,
@@ -63,6 +64,14 @@ def split_weights_train_evaluate_and_predict():
     np.testing.assert_allclose(dist_model(inputs, labels), MLP.loss(plain(inputs), labels), rtol=RTOL, atol=ATOL)
     dist_model.predict()
     np.testing.assert_allclose(dist_model(inputs)["out0"], plain(inputs), rtol=RTOL, atol=ATOL)
+
+
+@case(2)
+def the_example_in_paddles_docstring_of_to_static():
+    np.random.seed(0)
+    exec(paddles_examples("to_static")[0], found := {})
+    assert found["outs"]["out0"].shape == (4, 8) and mesh_of(found["dist_model"]) == (1, 2, 1)
+    np.testing.assert_allclose(found["loss"], np.mean((found["outs"]["out0"] - found["labels"]) ** 2), rtol=RTOL)
 
 
 @case(2, **{f"stage{number}": number for number in (1, 2, 3)})
