@@ -33,6 +33,7 @@ class ShardDataloader:
         self.specs = [spec_on(mesh, [dim]) for mesh, dim in meshes]
         self.batch_sampler = loader.batch_sampler
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
+        self.has_model = False  # whether it was given to a DistModel
         self.labels: int | None = None  # the tensors in the last field of the last batch
         self._batches: Iterator[Any] | None = None
 
@@ -49,7 +50,8 @@ class ShardDataloader:
         if self._batches is None:
             self._batches = iter(self._loader)
         batch = self._chosen(next(self._batches))
-        eager_loops.watch_data()
+        if not self.has_model:
+            eager_loops.watch_data()
         return batch
 
     def first(self) -> Any:

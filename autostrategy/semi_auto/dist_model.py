@@ -53,6 +53,8 @@ class DistModel:
         self._has_run = False
         self.outs: Logs = {}  # the last call's logs, with the metrics and the fetches
         state.register(session)
+        if sharded is not None:
+            sharded.has_model = True
         eager_loops.forget_data()
         merge = session.strategy.gradient_merge
         if merge.enable and merge.k_steps > 1:

@@ -48,7 +48,7 @@ def parallelize(
     chosen = [item for name in ("mp_config", "cp_config") for item in _plans(layers, sections[name], whole)]
     if mesh is not None:
         paddle.distributed.set_mesh(mesh)
-    for plan, path, parameter in chosen:
+    for plan, path, parameter in plans.without_half_range(chosen):
         plans.apply(plan, layers[path], path, parameter, meshes[path])
     for path, layer in layers.items():
         replicate_the_rest(layer, meshes[path])

@@ -37,6 +37,20 @@ def check(plan: Any, key: str, mesh: ProcessMesh) -> None:
         raise ModelError(f"dist.parallelize: {name} needs a dimension named {needed[0]!r}; add one to {mesh}")
 
 
+def without_half_range(chosen: list[tuple[Any, str, str | None]]) -> list[tuple[Any, str, str | None]]:
+    """A range that lacks an end would leave the batch and the sequence swapped, and train another model."""
+    ends = (stock.SequenceParallelBegin, stock.SequenceParallelEnd)
+    others = [item for item in chosen if not isinstance(item[0], (*ends, stock.SequenceParallelDisable))]
+    missing = [kind.__name__ for kind in ends if not any(isinstance(plan, kind) for plan, *_ in chosen)]
+    if not missing or len(others) == len(chosen):
+        return chosen
+    note(
+        f"dist.parallelize: no {missing[0]} matches a layer, so the other plans of that range have no effect, and "
+        "mesh.sp chooses where the sequence is split"
+    )
+    return others
+
+
 def apply(plan: Any, layer: Any, path: str, parameter: str | None, mesh: ProcessMesh) -> None:
     """To the layer at `path`, whose stage has the ranks of `mesh`, or only to one of its parameters."""
     before, after = partial(_before, layer), partial(_after, layer)

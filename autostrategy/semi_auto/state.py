@@ -93,7 +93,8 @@ def gathered(session: Session, mode: str) -> dict[str, Tensor]:
             others = _weights(session, session.model.weights.keys() - keys.values())
             rest = {(name, "param"): tensor for name, tensor in others.items()} | dict(_moments(session))
             found |= {key_of(*slot): tensor for slot, tensor in rest.items()}
-            optimizer, slots = session.optimizer and session.optimizer.name, {key_of(*slot): slot for slot in rest}
+            optimizer = session.optimizer.name if session.optimizer else None
+            slots = {key_of(*slot): slot for slot in rest}
             found[COUNTERS] = counters_tensor(asdict(session.source.counters), optimizer, slots)
     for key, tensor in found.items():
         set_origin(tensor, session, key)

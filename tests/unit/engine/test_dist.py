@@ -126,6 +126,14 @@ def test_an_eager_loop_is_stopped_only_over_annotated_tensors():
         plain(dist.shard_tensor(BATCHES[0][0], line(), [ROWS])).sum().backward()
 
 
+def test_a_sharded_loader_stops_an_eager_loop_until_a_dist_model_has_it():
+    plain, loader = MLP.build(), dist.shard_dataloader(loader_of(MLP), line(ranks=1), shard_dims="x")
+    with pytest.raises(auto.ModelError, match="to_static"):
+        eager_step(plain, MLP.loss, sgd(plain), *next(loader()))
+    dist_model, batch = made(loader=loader), next(loader())
+    assert eager_step(plain, MLP.loss, sgd(plain), *batch) == pytest.approx(dist_model(*batch))
+
+
 def test_an_eager_region_may_hold_annotations():
     class Counting(nn.Sequential):
         def forward(self, x):
@@ -289,6 +297,13 @@ def test_each_save_is_a_version_of_any_tensors_and_plain_values():
 def planned(plan, mesh=None, **config):
     config = {"mp_config": {"parallelize_plan": plan}, **config}
     return dist.parallelize(DECODER.build(), None, mesh or dist.ProcessMesh([[0, 1], [2, 3]], ["pp", "mp"]), config)
+
+
+def test_half_a_sequence_parallel_range_does_not_change_the_model():
+    with logged() as notes:
+        model, _ = planned({"layers.*.mix": dist.SequenceParallelDisable(), "head": dist.SequenceParallelEnd()})
+    ids = paddle.arange(6).reshape([2, 3])
+    assert paddle.equal_all(model(ids), DECODER.build()(ids)) and "no SequenceParallelBegin matches" in notes[0]
 
 
 def loaded(state, **options):
