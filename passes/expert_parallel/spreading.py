@@ -7,7 +7,7 @@ from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Mesh, Op
 from autostrategy.graph.experts import Findings, Mixture, find_experts
 from autostrategy.graph.primitives.experts import CHOSEN
-from autostrategy.graph.primitives.python import EAGER_REGION, regions_of
+from autostrategy.graph.primitives.python import EAGER_REGION
 
 from .dispatch import MIXTURE, Dispatch, collapsed
 from .loads import expected_rows, selections
@@ -81,14 +81,8 @@ def _expected(graph: Graph, mixtures: Sequence[Mixture], rows: dict[int, int]) -
 def _placed(found: Findings, graph: Graph, context: Context) -> Placement:
     if found.families:
         return Placement.of(found.families, graph, context)
-    reasons = [f"{name} looks like experts, but {why}" for name, why in found.obstacles.items()]
-    reasons += [
-        f"{region.cause}, so a call runs eagerly, and calls no like layers on rows alone"
-        for region in regions_of(graph)
-    ]
-    reason = (
-        reasons[0] if reasons else "it has neither like layers that work side by side, nor stacked weights and a router"
-    )
+    reasons = (f"{name} looks like experts, but {why}" for name, why in found.obstacles.items())
+    reason = next(reasons, "it has neither like layers that work side by side, nor stacked weights and a router")
     raise StrategyError(
         f"{context.where('mesh.ep')}: no experts were found in the model: {reason}; {_ANNOTATE}, or remove the setting"
     )

@@ -82,5 +82,6 @@ def _check_fit(
     pp = -(-max(max(ranks) + 1, mesh.size) // (stage * mesh.cp))
     raise StrategyError(
         f"{place}: the annotation on the ranks {list(ranks)} does not fit the strategy's mesh {mesh}; write "
-        f"mesh: {{dp: {stage // mp}, mp: {mp}, pp: {pp}}} and start {stage * pp * mesh.cp} ranks, or change the annotation"
+        f"mesh: {{dp: {stage // mp}, mp: {mp}, pp: {pp}}} and start {stage * pp * mesh.cp} ranks, or change the "
+        "annotation"
     )

@@ -81,7 +81,7 @@ def names_in(family: Family) -> list[str]:
 
 
 def _place(op: Op) -> str:
-    return f"{'an eager region' if op.impl is EAGER_REGION else op.kind} in {op.source or op.layer or 'the model'}"
+    return f"{op.kind} in {op.source or op.layer or 'the model'}"
 
 
 class _Search:
@@ -175,7 +175,9 @@ class _Search:
                     seen.add(user)
                     heapq.heappush(waiting, self._order[user])
         if (stray := readers.difference(members)) and (is_strict or not members):
-            raise _Obstacle(f"{_place(min(stray, key=self._order.__getitem__))} does not treat each token by itself")
+            if (op := min(stray, key=self._order.__getitem__)).impl is EAGER_REGION:
+                raise _Obstacle(f"the eager region at {op.source} does not call each on one tensor of rows alone")
+            raise _Obstacle(f"{_place(op)} does not treat each token by itself")
         return [self._expert(ops, leads[ops[0].result], slices) for ops in _connected(members, readers)]
 
     def _readers(self, weights: Collection[Value]) -> set[Op]:

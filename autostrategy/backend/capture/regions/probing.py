@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import paddle
 
-from autostrategy.backend import tensors
+from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture import fetches
 from autostrategy.backend.capture.activity import names_in
 from autostrategy.backend.capture.breaks import ROOT, GraphBreak, Retrace, Stack
@@ -178,8 +178,9 @@ class Probe:
         for value, anchor in zip(map(program.lifted, results), stand_ins.anchors):
             if (value.shape[-1], value.dtype) != stand_ins.experts[2:]:
                 self._no_experts(listed)
-            program.examples.known[value] = made_up(value)
-            self._leaves[autograd.address(anchor)] = anchor, value
+            with modes.eager():
+                program.examples.known[value] = made_up(value)
+                self._leaves[autograd.address(anchor)] = anchor, value
         self._begin(results)
         self._open_sizes = open_sizes
         self._fetched += fetched
