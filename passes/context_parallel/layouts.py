@@ -62,11 +62,15 @@ def way_through(op: Op, port: int, layout: Dealt) -> Way | None:
 
 def factors(op: Op) -> list[Factor]:
     kind = op.kind.removesuffix("_")
-    if not op.results or not all(value.is_static and value.numel for value in (*op.inputs, op.result)):
+    if not op.results or not all(value.is_static for value in (*op.inputs, op.result)):
         return []
     found = _MORE[kind](op) if kind in _MORE and not op.primitive else factors_of(op)
     found = [each for each in found if each.kind is not FactorKind.WHOLE and (kind in RESIZERS or not each.rewrites)]
-    return [each for each in found if all(type(t) is Value for t, dim in zip(ports(op), each.dims) if dim)]
+    if kind in RESIZERS and not op.result.numel:
+        return []
+    return [
+        each for each in found if all(type(t) is Value and dim.length for t, dim in zip(ports(op), each.dims) if dim)
+    ]
 
 
 def _beside_axis(op: Op) -> list[Factor]:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from census import jobs
@@ -24,8 +25,7 @@ def results():
     return {(result.model, result.layout): result for result in jobs.run(NAMES, LAYOUT_NAMES)}
 
 
-@pytest.mark.parametrize("layout", LAYOUT_NAMES)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("name", "layout"), [case for case in product(NAMES, LAYOUT_NAMES) if jobs.applies(*case)])
 def test_a_library_model(results, name, layout):
     result = results[name, layout]
     if layout == "pp2" and name in ONE_REGION:

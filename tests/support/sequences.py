@@ -109,9 +109,8 @@ def picked_loss(logits, labels):
 
 def tokens(length):
     def batch(rng, samples):
-        size = length if isinstance(length, int) else next(length)
-        ids = rng.integers(1, VOCAB, (samples, size))
-        ids[np.arange(size) >= rng.integers(2, size + 1, (samples, 1))] = PAD
+        ids = rng.integers(1, VOCAB, (samples, length))
+        ids[np.arange(length) >= rng.integers(2, length + 1, (samples, 1))] = PAD
         return ids, ids
 
     return batch

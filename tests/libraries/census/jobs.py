@@ -19,7 +19,7 @@ WORKER = "import pathlib, sys; from census.worker import work; work(pathlib.Path
 
 
 def run(models, layouts, timeout=TIMEOUT):
-    """Yields a Result for each model in each layout. Libraries patch Paddle, so no two share a process."""
+    """Yields a Result for each model in each layout for it. Libraries patch Paddle, so no two share a process."""
     alone = [layout for layout in layouts if LAYOUTS[layout].ranks == 1]
     launched = [layout for layout in layouts if layout not in alone]
     for library in dict.fromkeys(MODELS[name].library for name in models):
@@ -36,7 +36,11 @@ def run(models, layouts, timeout=TIMEOUT):
                     yield from (replace(result, layout=layout, summary=summary) for layout in launched)
             for ranks in sorted({LAYOUTS[layout].ranks for layout in launched}):
                 cases = product(ready, [layout for layout in launched if LAYOUTS[layout].ranks == ranks])
-                yield from _jobs(cases, ranks, references, timeout)
+                yield from _jobs((case for case in cases if applies(*case)), ranks, references, timeout)
+
+
+def applies(name, layout):
+    return not LAYOUTS[layout].kinds or MODELS[name].kind in LAYOUTS[layout].kinds
 
 
 def _jobs(cases, ranks, references, timeout):

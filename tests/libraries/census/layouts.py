@@ -7,6 +7,7 @@ FLOPS = "flops"  # no training: reports the share of the FLOPs that is compiled
 BLOCKS = "blocks"  # no training: checks what `mp: 2` makes of a dense language model's blocks
 FLASH = "flash"  # no training: checks that a plan for a GPU fuses each attention, or says why not
 REFERENCE = "reference"  # not a layout: saves what the layouts of several ranks are compared with
+LANGUAGE = "dense language", "mixture"
 UNTRAINED = EAGER, FLOPS, BLOCKS, FLASH
 
 
@@ -15,6 +16,7 @@ class Layout:
     ranks: int = 1
     settings: dict = field(default_factory=dict)
     frozen: bool = False  # batch norm keeps its statistics, as it must in micro-batches
+    kinds: tuple = ()  # of the models to which it applies, if not to all
 
 
 LAYOUTS = {
@@ -28,10 +30,10 @@ LAYOUTS = {
     "stage3": Layout(
         2, {"sync_batch_norm": True, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}
     ),
-    "ep2": Layout(2, {"mesh": {"ep": 2}}),
-    "ep4": Layout(4, {"mesh": {"ep": 4}}),
-    "cp2": Layout(2, {"mesh": {"cp": 2}}),
-    "cp2mp2": Layout(4, {"mesh": {"cp": 2, "mp": 2}}),
+    "ep2": Layout(2, {"mesh": {"ep": 2}}, kinds=("mixture",)),
+    "ep4": Layout(4, {"mesh": {"ep": 4}}, kinds=("mixture",)),
+    "cp2": Layout(2, {"mesh": {"cp": 2}}, kinds=LANGUAGE),
+    "cp2mp2": Layout(4, {"mesh": {"cp": 2, "mp": 2}}, kinds=LANGUAGE),
     "mp2": Layout(2, {"mesh": {"mp": 2}}),
     "pp2": Layout(2, {"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 2}}, frozen=True),
 }

@@ -110,7 +110,21 @@ def check(name, layout_name):
     seed()
     losses = [engine.step(batch) for batch in model.batches()]
     found = Outcome(losses, start, engine.state_dict())
-    return Result(name, layout_name, True, f"{reference_for(name, layout.frozen).check(found):.2f} of the tolerance")
+    summary = f"{reference_for(name, layout.frozen).check(found):.2f} of the tolerance"
+    return Result(name, layout_name, True, "; ".join([summary, *exchanges(engine)]))
+
+
+def exchanges(engine):
+    """Gathering everything would give the right weights too, so say what is sent."""
+    mesh, ops = engine._session.axes.mesh, engine._session.plan.graph.ops
+    if mesh.ep > 1:
+        sent = {op.kind for op in ops if op.mesh_axis == "ep" or op.kind == "batch_gather"}
+        assert sent == {"count_rows", "all_to_all"}, f"the ep ranks run {sorted(sent)}"
+    if mesh.cp > 1:
+        kinds = Counter(op.kind for op in ops if op.mesh_axis == "cp" and op.role == "forward")
+        yield ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        notes = (note.partition(" needs the whole sequence") for note in sorted(engine._session._told))
+        yield from (f"gathered for {Path(place).name}" for place, found, _ in notes if found)
 
 
 def attempt(name, layout):

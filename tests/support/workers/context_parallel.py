@@ -20,6 +20,7 @@ from parity import (
     weights_of,
 )
 from sequences import centred, clipped, picked_loss, running_mean, task, tokens
+from varying import trained
 from workers.checkpoints import shared_folder
 
 from autostrategy.backend import tensors
@@ -88,8 +89,8 @@ def a_model_without_a_sequence_gets_a_note():
 @case(2)
 def batches_of_any_length_share_a_plan():
     decoder = task(7, mask="padded", blocks=1)
-    varying = Task(decoder.make, tokens(iter([6, 9, 12, 15, 18, 7])), decoder.loss)
-    assert assert_matches(varying, CP2, sgd, [4] * 6)._session._plan.binding is not None
+    varying = Task(decoder.make, lambda rng, samples, length: tokens(length)(rng, samples), decoder.loss)
+    assert trained(varying, [(6,), (9,), (12,), (15,), (18,)], CP2)[-1]
 
 
 @case(2)

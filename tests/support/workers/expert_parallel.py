@@ -5,6 +5,7 @@ import paddle
 from cases import case, run_cases
 from mixtures import NEVER, is_experts, plain_loss, task
 from parity import (
+    Task,
     adamw,
     as_tensors,
     assert_matches,
@@ -17,6 +18,7 @@ from parity import (
     sharded,
     weights_of,
 )
+from varying import trained
 from workers.checkpoints import shared_folder
 
 EP2, EP4 = {"mesh": {"ep": 2}}, {"mesh": {"ep": 4}}
@@ -156,19 +158,14 @@ def hooks_and_an_optimizer_of_ones_own_see_each_experts_whole_gradient():
     def rmsprop(model):
         return paddle.optimizer.RMSProp(0.01, epsilon=1e-3, parameters=model.parameters())
 
-    assert_matches(type(listed)(hooked, listed.batch, listed.loss), EP2, rmsprop, SIZES)
+    assert_matches(Task(hooked, listed.batch, listed.loss), EP2, rmsprop, SIZES)
 
 
 @case(2)
 def batches_of_any_length_share_a_plan():
-    stacked = task("annotated", stacked=True)
-    lengths = iter([5, 6, 7, 9, 11, 4])
-
-    def batch(rng, samples):
-        return tuple(rng.integers(0, 16, (2, samples, next(lengths))))
-
-    engine = assert_matches(type(stacked)(stacked.make, batch, stacked.loss), EP2, sgd, [4] * 6)
-    assert engine._session._plan.binding is not None
+    stacked = task("annotated", stacked=True, blocks=1)
+    varying = Task(stacked.make, lambda rng, samples, length: rng.integers(0, 16, (2, samples, length)), stacked.loss)
+    assert trained(varying, [(5,), (6,), (7,), (9,)], EP2)[-1]
 
 
 if __name__ == "__main__":

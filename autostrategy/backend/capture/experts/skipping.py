@@ -88,21 +88,22 @@ def _is_routed(count: Op, makers: Makers) -> bool:
 
 
 def skipped_weights(busy: Graph, idle: Graph) -> frozenset[str] | None:
-    """Those that only `busy` reads. None unless they are experts', and on no tokens it computes what `idle` does."""
-    own, others = (Counter((op.kind, op.source) for op in graph.ops if _adds_rows(op)) for graph in (busy, idle))
-    if others - own or any(map(_may_lose_rows, busy.ops)):
+    """The listed experts' weights that only `busy` reads. None unless on no tokens it computes what `idle` does."""
+    adds = [Counter((op.kind, op.source) for op in graph.ops if _adds_rows(op)) for graph in (busy, idle)]
+    if adds[1] - adds[0] or any(map(_may_lose_rows, busy.ops)):
         return None
     first, second = _without_tokens(busy), _without_tokens(idle)
     if difference(first, second) or difference(second, first):
         return None
-    names = frozenset(name for value, name in busy.names.items() if value in busy.users).difference(
-        name for value, name in idle.names.items() if value in idle.users
-    )
-    weights = {name for name in names if busy.variables[name].is_weight}
+    read = {name for value, name in idle.names.items() if value in idle.users}
+    weights = {name: v.value for name, v in busy.variables.items() if v.is_weight and v.value in busy.users}
     found = [mixture.family for mixture in find_experts(busy).mixtures]
-    if not weights or not weights.issubset(name for family in found for name in names_in(family)):
+    own = {name for family in found for name in names_in(family)}
+    # The router's weights are idle too if all experts are, but they meet every token.
+    others = [weights[name] for name in weights.keys() - read - own]
+    if own <= read or not all(op.result.is_static for value in others for op in busy.users[value] if op.results):
         return None
-    return frozenset(weights.difference(name for family in found for name in family.stacks))
+    return frozenset(own.difference(read, *(family.stacks for family in found)))
 
 
 def _adds_rows(op: Op) -> bool:
