@@ -48,6 +48,7 @@ _BLOCKS = {
     "optimizer": "type",
     "scheduler": "type",
     "tensor_parallel": "autotp_size",
+    "expert_parallel": "autoep_size",
 }
 # Sections that a PaddleFleetX file may hold alone when its base has the rest.
 _FLEETX_EXTRAS = {"Data", "Tuning", "Quantization", "Generation", "Compress", "Profiler", "Inference"}

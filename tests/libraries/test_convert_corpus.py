@@ -38,7 +38,7 @@ def each(paths):
 
 def ranks_for(strategy):
     mesh = strategy.mesh
-    return (mesh.dp or 2) * mesh.mp * (mesh.pp or 1)
+    return (mesh.dp or 2 * mesh.ep) * mesh.mp * mesh.cp * (mesh.pp or 1)
 
 
 @each(VALID)

@@ -1,5 +1,6 @@
 """The YAML that `accelerate config` writes."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ from pydantic import Field
 
 from autostrategy.errors import StrategyError
 from autostrategy.strategy import formats, sources
-from autostrategy.strategy.convert import code, common, deepspeed, inheritance, script, zero
+from autostrategy.strategy.convert import code, common, deepspeed, degrees, inheritance, script, zero
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree, is_auto
 from autostrategy.strategy.tree import Node, nearest
 from autostrategy.strategy.values import show
@@ -28,6 +29,9 @@ _PLUGIN: dict[str, tuple[str, Any, Any]] = {
 }
 # In PyTorch's order, as older files give the number.
 _STAGES = {"FULL_SHARD": 3, "SHARD_GRAD_OP": 2, "NO_SHARD": 0, "HYBRID_SHARD": 3, "HYBRID_SHARD_ZERO2": 2}
+_SEQUENCE_OPTIONS = (
+    "cp_backend cp_comm_strategy sp_backend sp_seq_length sp_seq_length_is_variable sp_attn_implementation"
+)
 _LAUNCHER = "paddle.distributed.launch starts and places the ranks"
 _UNMAPPED = {
     "compute_environment machine_rank main_process_ip main_process_port main_training_function rdzv_backend "
@@ -51,7 +55,7 @@ def convert(config: Conversion) -> None:
         _fsdp(config)
     if kind == "MEGATRON_LM":
         _megatron(config)
-    _mesh(config)
+    _mesh(config, kind)
     _launch(config)
     config.skip({block: f"distributed_type is not {name}" for name, block in _BLOCKS.items() if name != kind})
     config.skip(_UNMAPPED)
@@ -190,21 +194,27 @@ def _megatron(config: Conversion) -> None:
         config.put("recompute.enable", True, key("recompute_activations"))
         config.say(key("recompute_activations"), common.WHOLE_BLOCKS)
     script.clipping(config, key("gradient_clipping"))
+    degrees.context(config, key("context_parallel_size"), shards_state=True)
+    replica = math.prod(config.got(f"mesh.{axis}", 1) for axis in ("mp", "cp", "pp"))
+    dp = max(config.read("num_processes", Degree, 0), 0) // replica
+    degrees.experts(config, key("expert_model_parallel_size"), dp or None)
+    config.skip({key("expert_tensor_parallel_size"): degrees.EXPERT_TP})
 
 
-def _mesh(config: Conversion) -> None:
+def _mesh(config: Conversion, kind: str) -> None:
     def key(name: str) -> str:
         return f"parallelism_config.parallelism_config_{name}"
 
     common.degree(config, config.first(key("tp_size"), "tp_config.tp_size"), "mesh.mp")
-    copies, shards = (max(config.read(key(f"dp_{name}_size"), Degree, 1), 1) for name in ("replicate", "shard"))
+    copies, shards = (degrees.size(config, key(f"dp_{name}_size")) for name in ("replicate", "shard"))
     if copies * shards > 1:
         config.put("mesh.dp", copies * shards, key("dp_shard_size"))
-    if config.got("sharding.enable") and copies * shards > 1:
+    if kind == "FSDP" and config.got("sharding.enable") and copies * shards > 1:
         config.put("sharding.degree", shards, key("dp_shard_size"))
     elif shards > 1:
         config.say(key("dp_shard_size"), "these ranks are data-parallel, as only FSDP shards over them")
-    config.skip({f"{key('cp_size')} {key('sp_size')}": common.NO_SEQUENCE_AXIS})
+    degrees.context(config, degrees.one_of(config, key("cp_size"), key("sp_size")), shards_state=True)
+    config.skip({" ".join(map(key, _SEQUENCE_OPTIONS.split())): "mesh.cp arranges attention and its traffic by itself"})
 
 
 def _ranks_per_host(config: Conversion) -> int:

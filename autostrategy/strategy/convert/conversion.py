@@ -239,8 +239,9 @@ class Conversion:
 _AUTO = '"auto" takes our default, which for a switch is off'
 _SUSPECT = "not converted, but may bear on precision, memory or parallelism; set what you need in a strategy file"
 _STRATEGY_WORDS = re.compile(
-    r"(?<![a-z])(amp|fp16|bf16|fp8|fsdp|zero_(stage|optimization)|qat|(dp|mp|pp|tp)_(degree|size))(?![a-z])|mix(ed)?_precision"
-    r"|recompute|checkpointing|shard|offload|parallel|accumulat|deepspeed|sync_?(bn|batch)|quantiz|quant_"
+    r"(?<![a-z])(amp|fp16|bf16|fp8|fsdp|zero_(stage|optimization)|qat|(dp|mp|pp|tp|cp|ep|sp)_(degree|size))(?![a-z])"
+    r"|mix(ed)?_precision|recompute|checkpointing|shard|offload|parallel|accumulat|deepspeed|sync_?(bn|batch)"
+    r"|quantiz|quant_|ulysses"
 )
 
 

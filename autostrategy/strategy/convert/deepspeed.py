@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from autostrategy.strategy.compression import CompressionTrainingConfig
-from autostrategy.strategy.convert import code, common, deepspeed_script, zero
+from autostrategy.strategy.convert import code, common, deepspeed_script, degrees, zero
 from autostrategy.strategy.convert.conversion import Amount, Conversion, Count, Degree, is_auto
 from autostrategy.strategy.execution import DType
 from autostrategy.strategy.memory import ActivationCheckpointingConfig
@@ -57,8 +57,8 @@ _UNMAPPED = {
     ),
     "elasticity": "the global batch is the same on any number of ranks",
     "hybrid_engine weight_quantization": "it concerns DeepSpeed's inference engine",
-    "sequence_parallel_size": common.NO_SEQUENCE_AXIS,
-    "expert_parallel use_data_before_expert_parallelism": common.NO_EXPERTS,
+    "sequence_parallel": "DeepSpeed reads only sequence_parallel_size",
+    "use_data_before_expert_parallelism": "the ranks have one order",
 }
 
 
@@ -68,14 +68,19 @@ def convert(config: Conversion) -> None:
     common.copy_if(config, bool(config.got("mesh.mp")), overlap, common.NO_MP)
     config.skip_rest("tensor_parallel", "weights are split by reading the graph, or as auto.shard_tensor says")
     common.degree(config, "pipeline.stages", "mesh.pp")
-    convert_shared(config)
+    dp = convert_shared(config)
+    degrees.context(config, "sequence_parallel_size", shards_state=True)
+    if config.switched_on("expert_parallel"):
+        degrees.experts(config, "expert_parallel.autoep_size", dp)
+        config.skip({"expert_parallel.expert_tensor_parallel_size": degrees.EXPERT_TP})
+        config.skip_rest("expert_parallel", "experts are found in the graph, and their routing is the model's")
     deepspeed_script.optimizer(config, bool(code.given(config, "scheduler")), deepspeed_script.clipping(config))
     config.finish("not a key of DeepSpeed's that is known here", closed=True)
 
 
-def convert_shared(config: Conversion, steps_key: str = _STEPS) -> None:
-    """The keys that gpt-neox hands on to DeepSpeed."""
-    _batch(config, steps_key)
+def convert_shared(config: Conversion, steps_key: str = _STEPS) -> int | None:
+    """The keys that gpt-neox hands on to DeepSpeed. Returns the dp size, if they imply one."""
+    dp = _batch(config, steps_key)
     zero.convert(config)
     _precision(config)
     _checkpointing(config)
@@ -90,9 +95,10 @@ def convert_shared(config: Conversion, steps_key: str = _STEPS) -> None:
         config.put("gradient_scale", False, "gradient_allreduce_op")
     deepspeed_script.schedule(config)
     config.skip(_UNMAPPED)
+    return dp
 
 
-def _batch(config: Conversion, steps_key: str) -> None:
+def _batch(config: Conversion, steps_key: str) -> int | None:
     total, micro, steps = (config.read(key, Count) for key in (_TOTAL, _MICRO, steps_key))
     if dp := config.read("data_parallel_size", Count):
         config.put("mesh.dp", dp, "data_parallel_size")
@@ -102,7 +108,7 @@ def _batch(config: Conversion, steps_key: str) -> None:
         product = " x ".join(f"{key} ({size})" for key, size in factors.items() if size)
         relation = "equal to" if all(factors.values()) else "a multiple of"
         config.refuse(_TOTAL, f"{total} is not {relation} {product}; correct one of them or remove {_TOTAL}")
-        return
+        return None
     if total and micro and not steps and (dp or total == micro):
         steps = total // known
     if total and micro and not steps:
@@ -118,6 +124,7 @@ def _batch(config: Conversion, steps_key: str) -> None:
     common.say_batch(
         config, " ".join(key for key in (_TOTAL, _MICRO, steps_key) if config.read(key, Count)), arithmetic
     )
+    return total // (micro * steps) if total and micro and steps else dp
 
 
 def _precision(config: Conversion) -> None:

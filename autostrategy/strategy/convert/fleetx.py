@@ -5,7 +5,7 @@ The first files had everything under `PreTraining`, so its keys are at the top l
 
 import unicodedata
 
-from autostrategy.strategy.convert import code, common, fleetx_script
+from autostrategy.strategy.convert import code, common, degrees, fleetx_script
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree
 
 _SHARDING = "Distributed.sharding"
@@ -42,8 +42,10 @@ _UNMAPPED = {
     ),
     f"{_SHARDING}.enable_hierarchical_comm": "set sharding.degree to the ranks of one host to keep gathers within it",
     "Distributed.fuse_sequence_parallel_allreduce Optimizer.tensor_fusion tensor_fusion Fused": common.ALWAYS_FLAT,
-    "Distributed.sep_degree Distributed.cp_degree": common.NO_SEQUENCE_AXIS,
-    "Distributed.ep_degree": common.NO_EXPERTS,
+    "Model.moe_token_dropping Model.moe_train_capacity_factor Model.moe_eval_capacity_factor Model.moe_min_capacity": (
+        degrees.ROUTING
+    ),
+    "Model.enable_expert_tensor_parallelism": degrees.EXPERT_TP,
     "Model.use_flash_attn Model.fused_softmax_with_triangular": common.KERNELS,
     "Compress.Prune": "pruning is in compression_training, by layer patterns",
     "Profiler Profiler_auto": "see the profiler section",
@@ -55,7 +57,9 @@ def convert(config: Conversion) -> None:
     split = common.degree(config, "Distributed.mp_degree", "mesh.mp") > 1
     common.copy_if(config, split, {"Model.sequence_parallel": "mesh.sp"}, common.NO_MP)
     _pipeline(config)
-    _batch(config, _data_parallel(config, _sharding(config)))
+    dp = _data_parallel(config, _context(config, _sharding(config)))
+    _batch(config, dp)
+    _experts(config, dp)
     _precision(config)
     _recompute(config)
     common.fusions(config, _FUSIONS)
@@ -105,6 +109,26 @@ def _sharding(config: Conversion) -> int:
     return degree
 
 
+def _context(config: Conversion, sharding: int) -> int:
+    """As in Paddle's fleet, sep is an axis and cp lies among the `sharding` ranks. Returns what cp leaves of those."""
+    key = degrees.one_of(config, "Distributed.sep_degree", "Distributed.cp_degree")
+    if key.endswith("cp_degree"):
+        return degrees.context_within_sharding(config, key, sharding)
+    degrees.context(config, key, shards_state=False)
+    return sharding
+
+
+def _experts(config: Conversion, dp: int | None) -> None:
+    key, block = "Distributed.ep_degree", "Model.moe_configs"
+    is_spread = config.read(f"{block}.expert_mode", bool)
+    if degrees.size(config, key) > 1:
+        degrees.experts(config, key, dp)
+    elif is_spread:
+        degrees.experts_over(config, f"{block}.expert_mode", dp, "dp")
+        ranks = f"{dp or 'dp'} x {config.got('mesh.mp', 1)}"
+        config.say(f"{block}.num_experts", f"it counts one rank's; the model needs dp x mp ({ranks}) times as many")
+
+
 def _data_parallel(config: Conversion, sharding: int) -> int | None:
     key = "Distributed.dp_degree"
     dp = config.read(key, Degree, 0)
@@ -115,7 +139,7 @@ def _data_parallel(config: Conversion, sharding: int) -> int | None:
     if sharding > 1 and (
         dp % sharding or first_files or (module and "auto" not in unicodedata.normalize("NFKC", str(module)).lower())
     ):
-        config.say(key, f"mesh.dp is dp_degree x sharding_degree, {dp} x {sharding}")
+        config.say(key, f"mesh.dp is dp_degree x sharding.degree, {dp} x {sharding}")
         dp *= sharding
     config.put("mesh.dp", dp, key)
     return dp

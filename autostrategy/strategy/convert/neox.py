@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from autostrategy.strategy.convert import code, common, deepspeed, deepspeed_script, schedules, script, zero
+from autostrategy.strategy.convert import code, common, deepspeed, deepspeed_script, degrees, schedules, script, zero
 from autostrategy.strategy.convert.conversion import Conversion, Count
 
 _CHECKPOINTING = {
@@ -18,8 +18,8 @@ _UNMAPPED = {
     "scaled_upper_triang_masked_softmax_fusion scaled_masked_softmax_fusion bias_gelu_fusion bias_dropout_fusion "
     "rope_fusion layernorm_fusion rmsnorm_fusion": common.KERNELS,
     "pipe_partition_method": "stages are cut from the graph; see pipeline.vpp_seg_method",
-    "context_parallel_size": common.NO_SEQUENCE_AXIS,
-    "moe_expert_parallel_size": common.NO_EXPERTS,
+    "moe_token_dropping moe_train_capacity_factor moe_eval_capacity_factor moe_min_capacity": degrees.ROUTING,
+    "enable_expert_tensor_parallelism": degrees.EXPERT_TP,
     "distributed_backend global_num_gpus world_size": "the launcher chooses the backend and the ranks",
     "zero_reduce_scatter zero_contiguous_gradients zero_reduce_bucket_size zero_allgather_bucket_size": (
         "write it in zero_optimization, without zero_"
@@ -36,7 +36,9 @@ def convert(config: Conversion) -> None:
     _precision(config)
     if not config.node("zero_optimization") and (stage := config.read("zero_stage", int)):
         zero.shard(config, stage, "zero_stage")
-    deepspeed.convert_shared(config, config.first("gradient_accumulation_steps", "gas"))
+    dp = deepspeed.convert_shared(config, config.first("gradient_accumulation_steps", "gas"))
+    degrees.context(config, "context_parallel_size", shards_state=False)
+    _experts(config, dp, split)
     scheduled = bool(config.node("lr_decay_style"))
     clips = deepspeed_script.clipping(config), script.clipping(config, "clip_grad")
     deepspeed_script.optimizer(config, scheduled, clips[0] or clips[1], decay_key="weight_decay")
@@ -53,6 +55,14 @@ def convert(config: Conversion) -> None:
     config.skip(_UNMAPPED)
     config.skip_rest("zero_optimization", "the sharding and offload sections have no such setting")
     config.finish(common.IN_SCRIPT)
+
+
+def _experts(config: Conversion, dp: int | None, split: bool) -> None:
+    key = "moe_expert_parallel_size"
+    degrees.experts(config, key, dp)
+    # The versions without that key spread the experts over the mp ranks.
+    if split and not config.node(key) and code.given(config, "moe_num_experts", 1) != 1:
+        config.say("moe_num_experts", degrees.EXPERTS_ON_MP)
 
 
 def _recompute(config: Conversion, split: bool) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from autostrategy.strategy.convert import code, common, paddlenlp_script
+from autostrategy.strategy.convert import code, common, degrees, paddlenlp_script
 from autostrategy.strategy.convert.conversion import Conversion, Count, Degree
 from autostrategy.strategy.tree import nearest
 
@@ -14,6 +14,9 @@ _RENAMED = {
     "tensor_parallel_degree": "tensor_model_parallel_size",
     "pipeline_parallel_degree": "pipeline_model_parallel_size",
     "virtual_pp_degree": "virtual_pipeline_model_parallel_size",
+    "sep_parallel_degree": "sep_parallel_size",
+    "context_parallel_degree": "context_parallel_size",
+    "expert_parallel_degree": "expert_model_parallel_size",
 }
 _AMP = {
     "fp16_opt_level": "amp.level",
@@ -72,10 +75,11 @@ _COMMAND_KEYS = ("compute_type", "train_dataset_type", "fine_tuning")
 _UNMAPPED = {
     "data_parallel_config sequence_parallel_config": "gradients are always reduced once per update, already weighted",
     "fuse_sequence_parallel_allreduce fuse_allreduce_split_to_reducescatter": "mesh.sp does this by itself",
-    "sep_parallel_degree context_parallel_degree sep_parallel_size context_parallel_size": common.NO_SEQUENCE_AXIS,
-    "expert_parallel_degree expert_tensor_parallel_degree use_expert_parallel expert_model_parallel_size": (
-        common.NO_EXPERTS
+    "expert_tensor_parallel_degree expert_tensor_model_parallel_size": degrees.EXPERT_TP,
+    "expert_max_capacity expert_min_capacity moe_capacity moe_expert_capacity_factor moe_token_drop_policy": (
+        degrees.ROUTING
     ),
+    "hybrid_parallel_expert_grad_scale": "the experts' gradients are those of one device, and need no scale",
     "deepspeed": "convert that file, or name it in _base_",
     "use_flash_attention use_fused_rope use_fused_rms_norm use_fused_dropout_add use_fast_layer_norm "
     "eliminate_transpose": common.KERNELS,
@@ -99,7 +103,9 @@ def convert(config: Conversion) -> None:
     split = common.degree(config, _spelt(config, "tensor_parallel_degree"), "mesh.mp") > 1
     common.copy_if(config, split, {"sequence_parallel": "mesh.sp"}, common.NO_MP)
     _pipeline(config)
-    dp = _data_parallel(config, _sharding(config))
+    sharding = _context(config, _sharding(config))
+    dp = _data_parallel(config, sharding)
+    _experts(config, dp, sharding)
     _batch(config, dp)
     for key in _FLAGS:
         _flags(config, key)
@@ -151,16 +157,51 @@ def _sharding(config: Conversion) -> int | None:
     return degree if degree > 1 else None
 
 
+def _context(config: Conversion, sharding: int | None) -> int | None:
+    """Returns how many of the `sharding` ranks have samples of their own."""
+    key = degrees.one_of(config, _spelt(config, "sep_parallel_degree"), _spelt(config, "context_parallel_degree"))
+    # PaddleFormers takes these ranks from those that shard. In PaddleNLP they are an axis, as sep is in both.
+    within = key == "context_parallel_size"
+    if within and sharding:
+        return degrees.context_within_sharding(config, key, sharding)
+    degrees.context(config, key, shards_state=within)
+    if key == "context_parallel_degree" and (sharding or 1) > 1:
+        config.say(key, "read as an axis beside the sharding ranks; if it lies among them, write context_parallel_size")
+    return sharding
+
+
+def _experts(config: Conversion, dp: int | None, sharding: int | None) -> None:
+    key, switch = _spelt(config, "expert_parallel_degree"), "use_expert_parallel"
+    is_on, group = config.read(switch, bool), config.read("moe_group", str, "").lower()
+    if degrees.size(config, key) > 1:
+        # Beside this degree the Trainer allows no data-parallel ranks but those that shard.
+        is_fixed = sharding != 1 and not code.flag(config, "enable_auto_parallel")
+        degrees.experts(config, key, dp or (sharding if is_fixed else None))
+        if group not in ("ep", "expert"):
+            config.say("moe_group", f"not converted: {key} replaces it")
+    elif group in ("dp", "data") or (is_on and not group):
+        replicas = dp // sharding if dp and sharding else None
+        degrees.experts_over(config, "moe_group" if group else switch, replicas, "data-parallel")
+    elif group == "sharding":
+        degrees.experts_over(config, "moe_group", sharding, "sharding")
+    elif group in ("world", "all", "none"):
+        degrees.experts_over(config, "moe_group", dp, "dp")
+    elif group in ("mp", "tp", "model"):
+        config.say("moe_group", f"not converted: {degrees.EXPERTS_ON_MP}")
+    elif group:
+        config.say(f"moe_group {switch}", f"not converted: it spreads no experts without {key}")
+
+
 def _data_parallel(config: Conversion, sharding: int | None) -> int | None:
     key = _spelt(config, "data_parallel_degree")
     dp = config.read(key, Degree, 0)
     if dp < 1:
         return None
     if sharding is None:
-        config.say(key, "not converted: sharding takes every rank that mp and pp leave")
+        config.say(key, "not converted: sharding takes every rank that mp, cp and pp leave")
         return None
     if sharding > 1:
-        config.say(key, f"mesh.dp is {key} x sharding_parallel_degree, {dp} x {sharding}")
+        config.say(key, f"mesh.dp is {key} x sharding.degree, {dp} x {sharding}")
     config.put("mesh.dp", dp * sharding, key)
     return dp * sharding
 
