@@ -21,7 +21,7 @@ ENTRY = "kernel"
 
 # The modules whose code is compiled into other modules' kernels.
 _SHARED = (
-    "declare definitions entry formats numba_compiler machine_code vector "
+    "declare definitions entry formats numba_compiler numba_pipeline machine_code vector "
     "blocked dropout elementary filter_grads nonlinearities row_steps tiles windows"
 ).split()
 _HERE = Path(__file__).parents[1]

@@ -20,16 +20,20 @@ from autostrategy.kernels.jit import machine_code
 from autostrategy.kernels.jit.definitions import PART, WORK, Array, Function, Helper, Instruction, Parameter, Strided
 from autostrategy.kernels.jit.entry import entry
 from autostrategy.kernels.jit.formats import ELEMENTS, rounded
+from autostrategy.kernels.jit.numba_pipeline import FrontEnd, optimize
 from autostrategy.kernels.jit.vector import FLOATS, LANES, repeat
 
 # Kernels allocate nothing, so they do without numba's runtime.
-_njit = functools.partial(numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+_njit = functools.partial(
+    numba.njit, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False, pipeline_class=FrontEnd
+)
 
 
 def compile_kernel(function: Function, parameters: Sequence[Parameter], reorder_sums: bool) -> bytes:
     signature = tuple(map(_type_of, parameters))
     compiled = _njit([signature], fastmath={"reassoc", "contract"} if reorder_sums else False)(_linked(function))
     module = binding.parse_assembly(compiled.inspect_llvm(signature))
+    optimize(module)
     module.link_in(entry(module.get_function(compiled.overloads[signature].fndesc.llvm_func_name), parameters))
     for needed in module.functions:
         # LLVM would abort the process over a symbol that it cannot find.
