@@ -2,8 +2,10 @@
 
 import os
 import platform
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
 THREADS = "AUTOSTRATEGY_THREADS"
@@ -35,6 +37,19 @@ def kept_waiting() -> float:
         running, waiting, _ = map(int, Path("/proc/thread-self/schedstat").read_text().split())
         return waiting / (running + waiting)
     return 0.0
+
+
+def is_overloaded() -> bool:
+    """Whether clearly more threads want a core than the host has. One that waits awake then takes another's time."""
+    return _is_overloaded(int(time.monotonic()))
+
+
+@lru_cache(maxsize=1)
+def _is_overloaded(second: int) -> bool:
+    # Both numbers are the whole host's, in a container too. The margin is for a job's own background threads.
+    with suppress(OSError):
+        return os.getloadavg()[0] > 1.5 * (os.cpu_count() or 1)
+    return False
 
 
 def processor() -> str:

@@ -18,6 +18,7 @@ from autostrategy.comm.control.network import Network
 from autostrategy.comm.control.wire import LABEL_BYTES, Connection, Frame, Kind
 from autostrategy.comm.environment import has_own_core
 from autostrategy.comm.errors import PeerError, name_ranks, too_late
+from autostrategy.utils.host import is_overloaded
 
 # How often a waiting member looks for news of a failure.
 _TICK_SECONDS = 0.1
@@ -95,7 +96,7 @@ class Rendezvous:
 
     def _spin(self, connection: Connection) -> None:
         # A background thread would take the core, and the interpreter's lock, from the work that it overlaps.
-        if self._may_spin and threading.current_thread() is threading.main_thread():
+        if self._may_spin and threading.current_thread() is threading.main_thread() and not is_overloaded():
             connection.spin(_SPIN_SECONDS)
 
     def _lead(self, what: str, mine: Frame) -> list[bytes]:

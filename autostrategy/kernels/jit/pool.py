@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 
 from autostrategy.kernels.jit import machine_code
+from autostrategy.utils.host import is_overloaded
 
 ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_int64)
 _PATIENCE = 4000  # times that an idle thread yields before it sleeps: a few milliseconds, which outlast Python's pauses
@@ -147,7 +148,7 @@ class Pool:
     def _serve(self) -> None:
         is_wanted = True
         while is_wanted:
-            _functions()[1](self._board, _PATIENCE)
+            _functions()[1](self._board, 1 if is_overloaded() else _PATIENCE)
             self._asleep.append(None)
             is_wanted = self._bells.get()
 

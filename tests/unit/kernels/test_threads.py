@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from autostrategy.kernels import threads, update
+from autostrategy.kernels.jit import pool
 
 pytestmark = pytest.mark.usefixtures("any_threads")
 
@@ -48,6 +49,18 @@ def test_idle_threads_sleep():
     time.sleep(0.2)
     assert time.process_time() - start < 0.1
     assert_array_equal(count_to(2), 2)
+
+
+@pytest.mark.parametrize(("is_overloaded", "stays_awake"), [(False, True), (True, False)])
+def test_idle_threads_stay_awake_unless_the_host_is_overloaded(monkeypatch, is_overloaded, stays_awake):
+    serve, patiences = pool._functions()[1], []
+    functions = pool._functions()[0], lambda board, patience: (patiences.append(patience), serve(board, patience))
+    monkeypatch.setattr(pool, "_functions", lambda: functions)
+    monkeypatch.setattr(pool, "is_overloaded", lambda: is_overloaded)
+    threads.set_threads(2)
+    assert_array_equal(count_to(20), 20)
+    pool.current.close()
+    assert {patience > 1 for patience in patiences} == {stays_awake}
 
 
 _FORKING = """

@@ -157,3 +157,11 @@ def test_sixteen_thousand_gpus_are_compiled_for_and_planned(command):
 def test_what_the_planner_counts_with():
     assert divisors(36) == [1, 2, 3, 4, 6, 9, 12, 18, 36] and len(divisors(2**30)) == 31
     assert Mesh(dp=2**14, mp=8).factored("dp", "replica", "shard", 4).line(11, "replica") == range(11, 2**17, 32)
+
+
+@pytest.mark.parametrize(("load", "expected"), [(4.5, False), (6.5, True)])
+def test_a_host_is_overloaded_only_well_above_its_cores(monkeypatch, load, expected):
+    monkeypatch.setattr(host.os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(host.os, "getloadavg", lambda: (load, 0, 0))
+    monkeypatch.setattr(host, "_is_overloaded", host._is_overloaded.__wrapped__)
+    assert host.is_overloaded() == expected
