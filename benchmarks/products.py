@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 
 from autostrategy.kernels import blas, convolution, onednn, onednn_convolution, unfolding
-from autostrategy.kernels.views import BFLOAT16, FLOAT32
+from autostrategy.kernels.views import FLOAT32, bfloat16
 from autostrategy.kernels.windows import Window
 from autostrategy.utils.blas import tune
 
@@ -62,8 +62,8 @@ def products(rows, inputs, outputs):
     ways = {"ours": (partial(by, "own"), FLOAT32), "NumPy": (by_numpy, FLOAT32)}
     ways |= {"MKL": (partial(by, "mkl"), FLOAT32)} if blas.available() else {}
     ways |= {"oneDNN": (partial(by, "onednn"), FLOAT32)} if onednn.library() else {}
-    ways |= {"ours, bfloat16": (partial(by, "own"), BFLOAT16)}
-    ways |= {"oneDNN, bfloat16": (partial(by, "onednn"), BFLOAT16)} if onednn.has_bfloat16() else {}
+    ways |= {"ours, bfloat16": (partial(by, "own"), bfloat16())}
+    ways |= {"oneDNN, bfloat16": (partial(by, "onednn"), bfloat16())} if onednn.has_bfloat16() else {}
     return {name: [partial(way, *each) for each in operands(dtype)] for name, (way, dtype) in ways.items()}
 
 
@@ -85,7 +85,7 @@ def convolutions(samples, channels, filters, side, taps, stride):
 
     ways = {"ours": calls(convolution), "ours, unfolded": calls(unfolding)}
     ways |= {"oneDNN": calls(onednn_convolution)} if onednn.library() else {}
-    return ways | ({"oneDNN, bfloat16": calls(onednn_convolution, BFLOAT16)} if onednn.has_bfloat16() else {})
+    return ways | ({"oneDNN, bfloat16": calls(onednn_convolution, bfloat16())} if onednn.has_bfloat16() else {})
 
 
 def table(title, cases, rounds):

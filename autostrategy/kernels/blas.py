@@ -17,7 +17,7 @@ from autostrategy.kernels.casts import as_type
 from autostrategy.kernels.jit.declare import In1, Part, Sizes, Strided2, Work, inline, kernel
 from autostrategy.kernels.jit.vector import LANES, at, element
 from autostrategy.kernels.threads import split, spread
-from autostrategy.kernels.views import BFLOAT16, FLOAT32, shaped, strided, writable
+from autostrategy.kernels.views import FLOAT32, is_bfloat16, shaped, strided, writable
 
 # oneDNN compiles each shape, which a smaller product would not repay. It also mistakes strides on an axis of length 1.
 _LEAST_NATIVE = 16
@@ -39,7 +39,7 @@ def uses_mkl() -> bool:
 @functools.cache
 def is_native(*dtypes: np.dtype) -> bool:
     """Whether the processor multiplies operands of these types without widening them."""
-    return set(dtypes) == {BFLOAT16} and onednn.has_bfloat16()
+    return all(map(is_bfloat16, dtypes)) and onednn.has_bfloat16()
 
 
 def gemm(
@@ -62,9 +62,7 @@ def gemm(
     left, right = _operand(a, rows, depth, trans_a), _operand(b, depth, columns, trans_b)
     row = _NO_BIAS if bias is None else as_type(shaped(bias, columns))
     by_mkl = uses_mkl() and out.dtype == a.dtype == b.dtype == FLOAT32
-    by_onednn = (
-        is_native(a.dtype, b.dtype) and out.dtype in (BFLOAT16, FLOAT32) and min(rows, columns, depth) >= _LEAST_NATIVE
-    )
+    by_onednn = is_native(a.dtype, b.dtype) and onednn.takes(out.dtype) and min(rows, columns, depth) >= _LEAST_NATIVE
     if out.size == 0:
         return
     if depth == 0 or (by_mkl and bias is not None):

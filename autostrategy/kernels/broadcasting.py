@@ -24,7 +24,7 @@ from autostrategy.kernels.jit.vector import (
     transpose8,
 )
 from autostrategy.kernels.threads import split
-from autostrategy.kernels.views import FLOAT_TYPES, address, writable
+from autostrategy.kernels.views import address, is_float, writable
 from autostrategy.kernels.windows import fill
 
 _OPERATIONS = ("", "add", "subtract", "multiply", "divide")
@@ -75,7 +75,7 @@ def _strides(array: np.ndarray) -> Strides:
 
 def _starts(*arrays: np.ndarray) -> list[Start]:
     writable(arrays[0])
-    if any(array.dtype not in FLOAT_TYPES or not array.size for array in arrays):
+    if any(not is_float(array.dtype) or not array.size for array in arrays):
         raise ValueError(f"expected arrays of floats, got {', '.join(f'{a.dtype}{list(a.shape)}' for a in arrays)}")
     return [(address(array), array.dtype) for array in arrays]
 

@@ -16,12 +16,12 @@ import numpy as np
 from autostrategy.kernels import paddle_libraries
 from autostrategy.kernels.jit.declare import Strided2
 from autostrategy.kernels.jit.parts import scratch
-from autostrategy.kernels.views import BFLOAT16, FLOAT32, address
+from autostrategy.kernels.views import FLOAT32, address, is_bfloat16
 
 T = TypeVar("T")
 
 # The numbers of dnnl_types.h.
-TYPES = {BFLOAT16: 2, FLOAT32: 3}
+_BFLOAT16, _FLOAT32 = 2, 3
 _CPU, _IN_ORDER, _USER_SCRATCHPAD, _QUERY_ARGUMENT, _UNIMPLEMENTED, _AVX512_BFLOAT16 = 1, 1, 1, 255, 3, 0xE7
 SOURCE, WEIGHTS, BIAS, RESULT, _SCRATCHPAD = 1, 33, 41, 17, 80
 
@@ -67,8 +67,16 @@ def sizes(numbers: Sequence[int]) -> Any:
     return (ctypes.c_int64 * 12)(*numbers)
 
 
+def takes(dtype: np.dtype) -> bool:
+    return dtype == FLOAT32 or is_bfloat16(dtype)
+
+
+def type_code(dtype: np.dtype) -> int:
+    return _BFLOAT16 if is_bfloat16(dtype) else {FLOAT32: _FLOAT32}[dtype]
+
+
 def layout(owner: ExitStack, shape: Sequence[int], strides: Sequence[int], dtype: np.dtype) -> c_void_p:
-    given = len(shape), sizes(shape), TYPES[dtype], sizes(strides)
+    given = len(shape), sizes(shape), type_code(dtype), sizes(strides)
     return create(owner, "memory_desc", *given, by="memory_desc_create_with_strides")
 
 

@@ -16,7 +16,7 @@ from autostrategy.kernels.jit.parts import Split
 from autostrategy.kernels.onednn import RESULT, SOURCE, WEIGHTS, Primitive, create, engine, sizes
 from autostrategy.kernels.threads import split, spread
 from autostrategy.kernels.update import add_into
-from autostrategy.kernels.views import BFLOAT16, FLOAT32, address, shaped, writable
+from autostrategy.kernels.views import address, shaped, writable
 from autostrategy.kernels.windows import Window
 
 # The numbers of dnnl_types.h.
@@ -33,7 +33,7 @@ Kind = tuple[tuple[int, ...], np.dtype]
 
 
 def suits(x: np.ndarray, w: np.ndarray, y: np.ndarray, window: Window) -> bool:
-    if w.shape[1] != x.shape[1] or not {x.dtype, w.dtype, y.dtype} <= {BFLOAT16, FLOAT32}:
+    if w.shape[1] != x.shape[1] or not all(map(onednn.takes, (x.dtype, w.dtype, y.dtype))):
         return False
     paddings = zip((*window.before, *_after(x.shape, w.shape, y.shape, window)), w.shape[2:] * 2)
     is_plain = window.dilations == (1, 1) and all(padding < taps for padding, taps in paddings)
@@ -100,7 +100,7 @@ def primitives(name: str, kinds: Sequence[Kind], window: Window) -> tuple[Primit
 
 def _description(owner: ExitStack, name: str, kinds: Sequence[Kind], window: Window) -> c_void_p:
     def free(shape: Sequence[int], dtype: np.dtype) -> c_void_p:
-        given = 4, sizes(shape), onednn.TYPES[dtype], _ANY_LAYOUT
+        given = 4, sizes(shape), onednn.type_code(dtype), _ANY_LAYOUT
         return create(owner, "memory_desc", *given, by="memory_desc_create_with_tag")
 
     shapes = [shape for shape, _ in kinds]

@@ -6,11 +6,25 @@ import ctypes
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-FLOAT32, BFLOAT16 = np.dtype(np.float32), np.dtype(ml_dtypes.bfloat16)
-FLOAT_TYPES = frozenset((FLOAT32, BFLOAT16, np.dtype(np.float16)))
+FLOAT32 = np.dtype(np.float32)
+_NUMPY_FLOATS = frozenset((FLOAT32, np.dtype(np.float16)))
+
+
+def bfloat16() -> np.dtype:
+    import ml_dtypes  # it can take most of a second, which a run in float32 is spared
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_float(dtype: np.dtype) -> bool:
+    """Whether kernels can store floats as this type."""
+    return dtype in _NUMPY_FLOATS or is_bfloat16(dtype)
 
 
 def address(array: np.ndarray) -> int:
@@ -50,7 +64,7 @@ def planes(*images: np.ndarray) -> list[np.ndarray]:
 
 def strided(array: np.ndarray, *shape: int) -> tuple[Any, ...]:
     """The address, the strides in elements and the dtype of an array of `shape` whose last axis is contiguous."""
-    if array.dtype not in FLOAT_TYPES or array.shape != shape:
+    if not is_float(array.dtype) or array.shape != shape:
         raise ValueError(f"expected a float array of shape {shape}, got {array.dtype} of {array.shape}")
     if array.strides[-1] != array.itemsize and shape[-1] > 1 and array.size:
         raise ValueError(f"expected an array whose last axis is contiguous, got strides {array.strides}")

@@ -12,13 +12,13 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.rewriter import Rewriter
 from autostrategy.errors import ModelError
 from autostrategy.graph import Op, Primitive, Value
-from autostrategy.kernels.views import BFLOAT16
+from autostrategy.kernels.views import bfloat16
 from autostrategy.runtime.context import ExecutionContext
 
 LARGEST_KEPT = 1 << 25  # bytes; glibc gets a larger block from the system each time, whatever it is told
 _MEMORY: Any = ctypes.c_char * (1 << 46)
 _DTYPES = {tensors.DTYPES[name]: np.dtype(name) for name in ("float32", "float16", "int32", "int64")}
-_DTYPES[tensors.DTYPES["bfloat16"]] = BFLOAT16
+_BFLOAT16 = tensors.DTYPES["bfloat16"]
 
 # gradient(rewriter, op, grad, wanted) emits the gradient from that of the first result. Lists follow `op.args`.
 Gradient = Callable[[Rewriter, Op, Value, list[bool]], Sequence[Value | None]]
@@ -28,7 +28,10 @@ def borrowed(tensor: Tensor) -> np.ndarray:
     """A CPU tensor's memory, for as long as the caller holds the tensor. DLPack takes five times as long."""
     if not tensor.is_contiguous():
         raise ValueError(f"expected a contiguous tensor, got strides {tensor.strides}")
-    return np.ndarray(tensor.shape, _DTYPES[tensor.dtype], _MEMORY.from_address(tensor.data_ptr()))
+    if (dtype := _DTYPES.get(tensor.dtype)) is None:
+        _DTYPES[_BFLOAT16] = bfloat16()
+        dtype = _DTYPES[tensor.dtype]
+    return np.ndarray(tensor.shape, dtype, _MEMORY.from_address(tensor.data_ptr()))
 
 
 def arrays(op: Op, args: Sequence[Any]) -> list[Any]:

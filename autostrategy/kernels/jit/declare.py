@@ -17,7 +17,7 @@ import numpy as np
 from autostrategy.kernels.jit import machine_code, pool
 from autostrategy.kernels.jit.definitions import HEADER, PART, WORK, Array, Function, Helper, Parameter, Strided, layout
 from autostrategy.kernels.jit.parts import LINE, Split, scratch
-from autostrategy.kernels.views import FLOAT_TYPES, address
+from autostrategy.kernels.views import address, is_float
 
 # C-contiguous arrays, by rank and by whether the kernel writes to them.
 In1: TypeAlias = np.ndarray
@@ -127,7 +127,7 @@ def kernel(function: Function, *, reorder_sums: bool = False) -> Callable[..., N
 
 def _array_fields(array: np.ndarray, kind: Array) -> tuple[int, ...]:
     ndim, written, dtype = kind
-    flags, fits = array.flags, array.dtype in FLOAT_TYPES if dtype is None else array.dtype == dtype
+    flags, fits = array.flags, is_float(array.dtype) if dtype is None else array.dtype == dtype
     if not fits or array.ndim != ndim or not flags.c_contiguous:
         raise ValueError(
             f"expected a C-contiguous {ndim}-D {dtype or 'float'} array, got {array.dtype} of {array.shape}"

@@ -397,6 +397,13 @@ def compiles_in_a_new_process(cache):
 
 
 @pytest.mark.slow
+def test_float32_kernels_do_not_import_ml_dtypes():
+    code = "import sys, numpy as n, autostrategy_passes.fusion, autostrategy.kernels.blas as b; "
+    code += "x = n.ones((2, 2), 'f'); b.gemm(x.copy(), x, x); sys.exit('ml_dtypes' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, timeout=120)
+
+
+@pytest.mark.slow
 def test_a_second_process_runs_without_numba_unless_the_cache_is_damaged(tmp_path):
     assert compiles_in_a_new_process(tmp_path)
     assert not compiles_in_a_new_process(tmp_path)

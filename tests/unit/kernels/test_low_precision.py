@@ -9,13 +9,14 @@ from autostrategy import kernels
 from autostrategy.kernels import blas, onednn, onednn_convolution, unfolding, winograd
 from autostrategy.kernels.attention import Scoring
 from autostrategy.kernels.nonlinearities import Activation
-from autostrategy.kernels.views import BFLOAT16, FLOAT32
+from autostrategy.kernels.views import FLOAT32, bfloat16
 from autostrategy.kernels.windows import Window
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 needs_onednn = pytest.mark.skipif(onednn.library() is None, reason="this Paddle ships no oneDNN")
 
 FLOAT16 = np.dtype(np.float16)
+BFLOAT16 = bfloat16()
 STEP = {FLOAT16: 2.0**-11, BFLOAT16: 2.0**-8, FLOAT32: 1e-5}
 
 
