@@ -4,6 +4,9 @@ LIBRARIES_VENV ?= .venv-libraries
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 
+# Containers often set this. Every rank of every test would then compile this package, and the model libraries, anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup demo quick test parity lint libraries-setup libraries libraries-quick
 
 setup: $(VENV)/installed

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from multiprocessing.pool import ThreadPool
 
 import pytest
 from census import jobs
@@ -21,7 +22,13 @@ pytestmark = pytest.mark.timeout(0)  # each case has its own, and the first test
 
 @pytest.fixture(scope="module")
 def results():
-    return {(result.model, result.layout): result for result in jobs.run(NAMES, LAYOUT_NAMES)}
+    def of_library(library):
+        return list(jobs.run([name for name in NAMES if MODELS[name].library == library], LAYOUT_NAMES))
+
+    # Two libraries at once, since most cases have one rank and would leave a core idle.
+    with ThreadPool(2) as pool:
+        found = pool.map(of_library, dict.fromkeys(MODELS[name].library for name in NAMES), chunksize=1)
+    return {(result.model, result.layout): result for results in found for result in results}
 
 
 @pytest.mark.parametrize("layout", LAYOUT_NAMES)

@@ -123,6 +123,7 @@ def attempt(name, layout):
 
 def work(folder: Path):
     faulthandler.enable()
+    gc.freeze()  # or the collection after each case would scan all of Paddle's modules
     for index, case in enumerate(json.loads((folder / "cases.json").read_text())):
         result = attempt(*case)
         result.write(folder, index, RANK)
