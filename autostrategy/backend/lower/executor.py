@@ -11,7 +11,7 @@ from paddle.base.libpaddle import pir
 
 from autostrategy.backend import accelerator, forks, modes, tensors
 from autostrategy.backend.lower.open_sizes import with_inputs, with_operands
-from autostrategy.backend.lower.templates import declare, emit, emit_as_is
+from autostrategy.backend.lower.templates import cloned_input, emit, emit_as_is
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Meta, Op, Value
 from autostrategy.graph.binding import hinted
@@ -39,9 +39,10 @@ def lower(
     program, ops = paddle.static.Program(), with_operands(ops)
     with modes.building(program):
         sources: dict[Value | Meta, Any] = {
-            v: declare(f"in{index}", Meta(v.shape, v.dtype) if v in shapes else v) for index, v in enumerate(inputs)
+            v: cloned_input(f"in{index}", Meta(v.shape, v.dtype) if v in shapes else v)
+            for index, v in enumerate(inputs)
         }
-        sources.update({meta: declare(f"shape{index}", meta) for index, meta in enumerate(_metas(ops))})
+        sources.update({meta: cloned_input(f"shape{index}", meta) for index, meta in enumerate(_metas(ops))})
         for source in sources.values():
             source.persistable = True
         for op in ops:

@@ -117,7 +117,7 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _type(like: Value) -> Any:
+def _type(like: Value | Meta) -> Any:
     return pir.create_shaped_type(_placeholder(like.dtype).type(), list(map(hint, like.shape)))
 
 
@@ -130,6 +130,25 @@ def declare(name: str, like: Value | Meta) -> Any:
     """An input of the program being built. Without a place, its tensor is checked and moved to the device."""
     place = modes.place() if isinstance(like, Meta) else paddle.CPUPlace() if like.on_host else paddle.base.core.Place()
     return paddle._pir_ops.data(name, list(like.shape), DTYPES[like.dtype], place)
+
+
+@cache
+def _input_template(dtype: str, is_meta: bool, on_host: bool, place: str) -> Any:
+    like = Meta((), dtype) if is_meta else Value((), dtype, on_host=on_host)
+    with modes.building(_library):
+        copy = declare("input", like).get_defining_op()
+    copy.erase_attr("op_callstack")
+    return copy
+
+
+def cloned_input(name: str, like: Value | Meta) -> Any:
+    """As `declare`, without a line of source. Paddle takes several times as long to build an op as to clone one."""
+    is_meta, on_host = isinstance(like, Meta), isinstance(like, Value) and like.on_host
+    copy = _input_template(like.dtype, is_meta, on_host, str(modes.place())).clone(pir.IrMapping(), _KEEP_OPERANDS)
+    copy.set_str_attr("name", name)
+    copy.set_int_array_attr("shape", list(like.shape))
+    copy.result(0).set_type(_type(like))
+    return copy.result(0)
 
 
 def constant(const: Const) -> Any:
