@@ -1,7 +1,7 @@
 """What a plan will cost each rank in memory, traffic and idle time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from itertools import chain
@@ -121,23 +121,27 @@ class Estimator:
     def figures(self, stage: int, timeline: Timeline | None = None) -> RankEstimate:
         """Those of the ranks at this place in the pipeline. A `timeline` in seconds gives a better bubble."""
         graph, buckets = self._graph, self._buckets(stage)
-        kept: Counter[str] = Counter()
-        for bucket in buckets:
-            for name, nbytes in self._slot_bytes(bucket).items():
-                kept[name if name in ("param", "grad") else "optimizer"] += nbytes
-        kept["param"] += sum(v.value.nbytes for name, v in graph.variables.items() if name not in self._bucket_of)
+        params, grads, optimizer = self.state_bytes(buckets)
+        params += sum(v.value.nbytes for name, v in graph.variables.items() if name not in self._bucket_of)
         course = list(self._course(stage))
         peak = max(others + usage.peak for _, others, usage, _ in course)
         scratch = max((self._scratch(bucket) for bucket in buckets if bucket.trainable and graph.training), default=0)
         return RankEstimate(
-            peak_bytes=kept.total() + max(peak, scratch),
-            param_bytes=kept["param"],
-            grad_bytes=kept["grad"],
-            optimizer_bytes=kept["optimizer"],
+            peak_bytes=params + grads + optimizer + max(peak, scratch),
+            param_bytes=params,
+            grad_bytes=grads,
+            optimizer_bytes=optimizer,
             activation_bytes=max(after for *_, after in course),
             sent_bytes=round(sum(self.traffic(stage).values())),
             bubble=(timeline or self.timeline).bubble(stage),
         )
+
+    def state_bytes(self, buckets: Iterable[Bucket]) -> tuple[int, int, int]:
+        """What a rank holds of their weights, their gradients and their optimizer state."""
+        kept: Counter[str] = Counter()
+        for bucket in buckets:
+            kept.update(self._slot_bytes(bucket))
+        return kept["param"], kept["grad"], kept.total() - kept["param"] - kept["grad"]
 
     def offloaded_bytes(self, stage: int) -> int:
         """The state that waits in files or in host memory, which `figures` leaves out."""

@@ -99,7 +99,7 @@ class CostModel:
         is_local = ranks[0] // cluster.devices == ranks[-1] // cluster.devices
         return cluster.within_host if is_local or not cluster.between_hosts.bandwidth else cluster.between_hosts
 
-    def sending(self, nbytes: float, ranks: Sequence[int]) -> float:
+    def sending(self, nbytes: float, ranks: Sequence[int], pairwise: bool = False) -> float:
         """For one of `ranks` to send its part of a collective or a transfer."""
         cluster, link = self.cluster, self.link(ranks)
         if len(ranks) == 1:
@@ -109,7 +109,9 @@ class CostModel:
             # The members on one host leave it through all of their adapters at once.
             hosts = min(abs(ranks[-1] // cluster.devices - ranks[0] // cluster.devices) + 1, len(ranks))
             within = cluster.within_host.bandwidth * (cluster.within_host.efficiency or cluster.efficiency)
-            bandwidth = min(bandwidth * len(ranks) / hosts, max(within, bandwidth))
+            # In an all-to-all each has only its own, for all but the parts of its host's other members.
+            gain = (len(ranks) - 1) / (len(ranks) - len(ranks) / hosts) if pairwise else len(ranks) / hosts
+            bandwidth = min(bandwidth * gain, max(within, bandwidth))
         return link.latency * ceil(log2(len(ranks))) + nbytes / bandwidth
 
     def seconds(self, op: Op, done: OpCost, ranks: Sequence[int] = (0,)) -> float:
@@ -120,7 +122,7 @@ class CostModel:
         if op.primitive and op.primitive.view and not done.sent:
             return 0.0
         is_narrow = any(value.dtype in LOW_PRECISION for value in op.inputs)
-        moving = self.sending(done.sent, ranks) if done.sent else 0.0
+        moving = self.sending(done.sent, ranks, bool(op.primitive and op.primitive.pairwise)) if done.sent else 0.0
         return self.cluster.op_latency + self.computing(done.flops, done.touched, is_narrow, _is_attention(op)) + moving
 
     def computing(self, products: float, touched: float, is_narrow: bool = False, is_attention: bool = False) -> float:

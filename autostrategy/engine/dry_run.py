@@ -89,7 +89,7 @@ class DryRun(Preview):
                 strategy, annotated = change.strategy, None
                 for text in self.notes[earlier:]:
                     del self._notes[text]
-        for op in selections(self.history[0][1])[:1]:
+        for op in selections(self.history[-1 if self.mesh.ep > 1 else 0][1])[:1]:
             note(
                 f"{op.source or 'the model'}: the size of {op.kind}'s result depends on the data, so it and others "
                 "like it are estimated at their largest, as if every row were chosen"

@@ -16,8 +16,8 @@ def _is_open(value: Value) -> bool:
 
 
 def selections(graph: Graph) -> list[Op]:
-    """The ops whose results have as many rows as the data decides."""
-    return [op for op in graph.ops if _selects(op) and not op.result.is_static]
+    """The ops whose results have as many rows as the data decides, and of which no pass knows what to expect."""
+    return [op for op in graph.ops if _selects(op) and not op.result.is_static and "_expected" not in op.attrs]
 
 
 def _lengths(op: Op, result: Value, given: dict[Value, Value]) -> int:

@@ -125,6 +125,7 @@ class Primitive:
     awaits: bool = False  # it takes pending operands, and waits for them
     thread: str = ""  # on which it runs when it is started in the background
     starts: "Primitive | None" = None  # the primitive of which it is the start
+    pairwise: bool = False  # a rank sends each of the others a part of its own, and nothing goes round a ring
     barrier: bool = False  # every rank of the job waits in it for the others
 
     flops: Callable[["Op"], float] | None = None  # a product's multiplies and adds

@@ -76,7 +76,7 @@ class StorageConfig:
 
     def axes_in(self, mesh: Mesh) -> Mesh:
         """`mesh` with the axes along which the state is sharded and replicated."""
-        return _with_shards(mesh, self.shard_degree, self.expert_shard_degree)
+        return with_shards(mesh, self.shard_degree)
 
     def degree(self, bucket: "Bucket") -> int:
         """The ranks that share one copy of a bucket's state."""
@@ -94,9 +94,10 @@ class StorageConfig:
 
 
 @lru_cache(maxsize=64)
-def _with_shards(mesh: Mesh, degree: int, expert_degree: int) -> Mesh:
+def with_shards(mesh: Mesh, degree: int) -> Mesh:
+    """With the axes of groups of `degree` ranks that share one copy of the state. Experts' groups count ep in."""
     mesh = mesh.factored(mesh.copies, REPLICA, SHARD, degree)
-    return mesh.factored(EXPERT_DATA, EXPERT_REPLICA, EXPERT_SHARD, expert_degree)
+    return mesh.factored(EXPERT_DATA, EXPERT_REPLICA, EXPERT_SHARD, degree // math.gcd(degree, mesh.ep))
 
 
 class Member(NamedTuple):

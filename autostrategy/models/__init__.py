@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 from autostrategy.errors import ModelError
+from autostrategy.models.llama_variant import Experts, LlamaVariant
 from autostrategy.models.recipes import GPTRecipe, LlamaRecipe, MLPRecipe, Recipe, ResNetRecipe
 
 __all__ = ["MODELS", "Recipe", "recipe"]
@@ -27,6 +28,9 @@ _RECIPES = [
     GPTRecipe(name="gpt3-175b", vocab=_VOCAB, width=12288, heads=96, layers=96,
               batch_size=512, seq_len=2048, learning_rate=6e-5),
     LlamaRecipe(name="llama-tiny", vocab=256, width=256, heads=4, kv_heads=2, layers=4, hidden=688,
+                batch_size=16, seq_len=128, learning_rate=4e-4),
+    LlamaRecipe(name="moe-tiny", vocab=256, width=256, heads=4, kv_heads=2, layers=4, hidden=688,
+                variant=LlamaVariant(experts=Experts(number=8, chosen=2, hidden=688)),
                 batch_size=16, seq_len=128, learning_rate=4e-4),
     MLPRecipe(name="mlp", width=2048, layers=8, batch_size=32, learning_rate=2e-4),
     ResNetRecipe(name="resnet18", classes=10, side=32, batch_size=32, learning_rate=1e-3),

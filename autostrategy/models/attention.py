@@ -17,4 +17,4 @@ def causal_attention(q: paddle.Tensor, k: paddle.Tensor, v: paddle.Tensor, windo
         hidden = hidden + paddle.tril(paddle.full([seq, seq], float("-inf"), q.dtype), diagonal=-window)
     scores = paddle.matmul(q, k, transpose_y=True) * dim**-0.5 + hidden
     mixed = paddle.matmul(F.softmax(scores, axis=-1), v)
-    return mixed.transpose([0, 2, 1, 3]).reshape([batch, seq, heads * dim])
+    return mixed.transpose([0, 2, 1, 3]).reshape([batch, seq, heads * v.shape[-1]])

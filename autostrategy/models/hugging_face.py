@@ -1,4 +1,4 @@
-"""The recipe that a Hugging Face `config.json` of the Llama and Qwen families describes."""
+"""The recipe that a Hugging Face `config.json` of the Llama, Qwen and DeepSeek families describes."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from autostrategy import limits
 from autostrategy.errors import ModelError, StrategyError
-from autostrategy.models.llama_variant import LlamaVariant
+from autostrategy.models.llama_variant import Experts, Latent, LlamaVariant
 from autostrategy.models.recipes import LlamaRecipe
 from autostrategy.strategy import sources
 from autostrategy.strategy.section import Section
@@ -24,6 +24,15 @@ _FAMILIES: dict[str, dict[str, int]] = {
     "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
     "qwen2": {"num_key_value_heads": 32, "sliding_window": 4096},
     "qwen3": {"num_key_value_heads": 32, "sliding_window": 4096, "head_dim": 128},
+    "mixtral": {"num_key_value_heads": 8},
+    "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096},
+    "deepseek_v3": {"q_lora_rank": 1536, "n_shared_experts": 1, "first_k_dense_replace": 3},
+}
+# The fields that a mixture's file must have too. The first counts its experts.
+_MIXTURES = {
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen3_moe": {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "deepseek_v3": {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048},
 }
 _REQUIRED = {
     "vocab_size": 32000,
@@ -37,6 +46,9 @@ _WITHOUT_EFFECT = {
     "rope_scaling": "positions are not rescaled, which changes neither time nor memory",
     "attention_dropout": "the model is built without dropout",
     "quantization_config": "the model is built with unquantized weights",
+    "scoring_func": "the router takes the softmax of its best scores, without groups of experts",
+    "router_aux_loss_coef": "the loss has no term for the experts' balance",
+    "num_nextn_predict_layers": "the model predicts only the next token",
 }
 
 
@@ -59,6 +71,20 @@ class _Config(Section):
     use_sliding_window: bool = setting(False, "Whether a Qwen has windows at all.")
     max_window_layers: int = setting(28, "A Qwen's first layer with a window.", ge=0)
     layer_types: list[Literal["full_attention", "sliding_attention"]] = setting([], "Overrules max_window_layers.")
+    num_local_experts: int = setting(0, "Experts in a block, in Mixtral.", ge=0, limit=limits.EXPERTS)
+    num_experts: int = setting(0, "The same in Qwen.", ge=0, limit=limits.EXPERTS)
+    n_routed_experts: int = setting(0, "The same in DeepSeek.", ge=0, limit=limits.EXPERTS)
+    num_experts_per_tok: int = setting(1, "The experts that a token goes to.", ge=1)
+    moe_intermediate_size: int | None = setting(None, "Null is as in the MLP.", ge=1, limit=limits.FEATURES)
+    n_shared_experts: int | None = setting(None, "Experts that every token goes to.", ge=0, limit=limits.EXPERTS)
+    first_k_dense_replace: int = setting(0, "DeepSeek's first blocks, which have no experts.", ge=0)
+    decoder_sparse_step: int = setting(1, "Every so many of a Qwen's blocks have experts.", ge=1)
+    mlp_only_layers: list[int] = setting([], "And these have none.")
+    q_lora_rank: int | None = setting(None, "Of the queries' latent; null is none.", ge=1, limit=limits.FEATURES)
+    kv_lora_rank: int = setting(512, "Of the latent of keys and values.", ge=1, limit=limits.FEATURES)
+    qk_nope_head_dim: int = setting(128, "A head's features without a position.", ge=1, limit=limits.FEATURES)
+    qk_rope_head_dim: int = setting(64, "And those with one.", ge=2, limit=limits.FEATURES)
+    v_head_dim: int = setting(128, "A value's features.", ge=1, limit=limits.FEATURES)
     architectures: list[str] = setting([], "The classes that wrote the file.")
 
     @property
@@ -69,9 +95,14 @@ class _Config(Section):
     def dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
-    def faults(self) -> Iterator[tuple[str, str]]:
+    def faults(self, family: str) -> Iterator[tuple[str, str]]:
         heads, layers = self.num_attention_heads, self.num_hidden_layers
-        if self.head_dim is None and self.hidden_size % heads:
+        if (experts := self.experts(family)) and experts.chosen > experts.number:
+            yield "num_experts_per_tok", f"{experts.chosen} is more than the {experts.number} experts; lower it"
+        if self.latent(family):
+            if self.qk_rope_head_dim % 2:
+                yield "qk_rope_head_dim", "rotary positions turn pairs of features; set an even number"
+        elif self.head_dim is None and self.hidden_size % heads:
             yield "hidden_size", f"{self.hidden_size} does not divide among {heads} heads; correct it, or set head_dim"
         elif self.dim % 2:
             yield "head_dim", f"a head has {self.dim} features, but rotary positions turn pairs; set an even head_dim"
@@ -87,11 +118,24 @@ class _Config(Section):
             advice = f"remove the field to take the same layers as a language model, or {_SCRIPT}"
             yield "architectures", f"{show(self.architectures[0])} is not a causal language model; {advice}"
 
+    def experts(self, family: str) -> Experts | None:
+        if family not in _MIXTURES:
+            return None
+        hidden, step = self.moe_intermediate_size or self.intermediate_size, self.decoder_sparse_step
+        dense = (n for n in range(self.num_hidden_layers) if n < self.first_k_dense_replace or (n + 1) % step)
+        number, shared = getattr(self, next(iter(_MIXTURES[family]))), hidden * (self.n_shared_experts or 0)
+        return Experts(number, self.num_experts_per_tok, hidden, shared, frozenset((*dense, *self.mlp_only_layers)))
+
+    def latent(self, family: str) -> Latent | None:
+        sizes = self.q_lora_rank, self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim, self.v_head_dim
+        return Latent(*sizes) if family == "deepseek_v3" else None
+
     def windows(self, family: str) -> tuple[int | None, ...]:
         layers = range(self.num_hidden_layers)
-        if family != "mistral" and not (family.startswith("qwen") and self.use_sliding_window):
+        is_mistral = family in ("mistral", "mixtral")
+        if not is_mistral and not (family.startswith("qwen") and self.use_sliding_window):
             return ()
-        first = 0 if family == "mistral" else self.max_window_layers
+        first = 0 if is_mistral or family == "qwen3_moe" else self.max_window_layers
         slides = [kind == "sliding_attention" for kind in self.layer_types] or [layer >= first for layer in layers]
         return tuple((slides[layer] and self.sliding_window) or None for layer in layers)
 
@@ -122,16 +166,16 @@ def _recipe(file: Path) -> LlamaRecipe:
     defaults: dict[str, Any] = _FAMILIES[family]
     config = _Config(**defaults)
     config._apply(Node({name: entries[name] for name in _Config.model_fields if name in entries}, whole), problems)
-    for name, example in _REQUIRED.items():
+    for name, example in (_REQUIRED | _MIXTURES.get(family, {})).items():
         if name not in entries:
             problems.add(whole, name, f"required; set it, for example to {example}")
     problems.raise_any()
-    for name, message in config.faults():
+    for name, message in config.faults(family):
         if name in defaults and name not in entries:
             message += f" (the file has no such field, and this is {family}'s default)"
         problems.add(entries[name].place if name in entries else whole, name, message)
     problems.raise_any()
-    has_bias = config.attention_bias and family in ("llama", "qwen3")
+    has_bias = config.attention_bias and family in ("llama", "qwen3", "qwen3_moe")
     return LlamaRecipe(
         name=str(file),
         batch_size=_BATCH_SIZE,
@@ -148,11 +192,13 @@ def _recipe(file: Path) -> LlamaRecipe:
             qkv_bias=has_bias or family == "qwen2",
             out_bias=has_bias,
             mlp_bias=config.mlp_bias and family == "llama",
-            qk_norm=family == "qwen3",
+            qk_norm=family.startswith("qwen3"),
             tied=config.tie_word_embeddings,
             eps=config.rms_norm_eps,
             rotary_base=config.rope_theta,
             windows=config.windows(family),
+            experts=config.experts(family),
+            latent=config.latent(family),
         ),
         notes=(
             f"{file}: the model gets random weights, in float32 unless the strategy enables amp",
@@ -178,9 +224,6 @@ def _with_rope_fields(entries: dict[str, Node]) -> dict[str, Node]:
 
 def _family(entries: dict[str, Node], whole: Place) -> str:
     families = ", ".join(_FAMILIES)
-    for name in _EXPERTS:
-        if name in entries and entries[name].value:
-            raise ModelError(located(entries[name].place, name, f"mixtures of experts are not supported; {_SCRIPT}"))
     if "model_type" not in entries:
         raise ModelError(f"{whole}: model_type: required; if this is a model's config.json, set one of {families}")
     node = entries["model_type"]
@@ -188,4 +231,8 @@ def _family(entries: dict[str, Node], whole: Place) -> str:
     if family not in _FAMILIES:
         cause = f"{show(node.plain())} is not supported, only {families}"
         raise ModelError(located(node.place, "model_type", f"{cause}; {_SCRIPT}"))
+    for name in () if family in _MIXTURES else _EXPERTS:
+        if name in entries and entries[name].value:
+            advice = f"set model_type to one of {', '.join(_MIXTURES)}, or {_SCRIPT}"
+            raise ModelError(located(entries[name].place, name, f"a {family} has no experts; {advice}"))
     return family

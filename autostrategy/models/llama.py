@@ -1,4 +1,4 @@
-"""A Llama style decoder: RMS norm, rotary positions, grouped-query attention and SwiGLU."""
+"""A Llama style decoder: RMS norm, rotary positions, grouped-query attention and SwiGLU, or their relatives."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 
+from autostrategy.annotations.experts import experts
 from autostrategy.models.attention import causal_attention
-from autostrategy.models.llama_variant import LlamaVariant
+from autostrategy.models.llama_variant import Experts, Latent, LlamaVariant
 
 _PLAIN = LlamaVariant()
 
@@ -85,6 +86,53 @@ class FeedForward(nn.Layer):
         return self.down(F.silu(self.gate(x)) * self.up(x))
 
 
+class LatentAttention(nn.Layer):
+    def __init__(self, width: int, heads: int, sizes: Latent, variant: LlamaVariant) -> None:
+        super().__init__()
+        self.heads, self.sizes, self.base = heads, sizes, variant.rotary_base
+        queries, rank = heads * (sizes.plain_dim + sizes.rotary_dim), sizes.query_rank
+        self.q = (
+            nn.Sequential(_linear(width, rank), RMSNorm(rank, variant.eps), _linear(rank, queries))
+            if rank
+            else _linear(width, queries)
+        )
+        self.latent, self.norm = _linear(width, sizes.key_rank + sizes.rotary_dim), RMSNorm(sizes.key_rank, variant.eps)
+        self.kv = _linear(sizes.key_rank, heads * (sizes.plain_dim + sizes.value_dim))
+        self.out = _linear(heads * sizes.value_dim, width)
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        sizes = self.sizes
+        latent, turned = self.latent(x).split([sizes.key_rank, sizes.rotary_dim], -1)
+        q, q_turned = self._by_head(self.q(x)).split([sizes.plain_dim, sizes.rotary_dim], -1)
+        k, v = self._by_head(self.kv(self.norm(latent))).split([sizes.plain_dim, sizes.value_dim], -1)
+        turned = rotate(turned.unsqueeze(1), self.base).expand([*k.shape[:3], sizes.rotary_dim])
+        q, k = paddle.concat([q, rotate(q_turned, self.base)], -1), paddle.concat([k, turned], -1)
+        return self.out(causal_attention(q, k, v))
+
+    def _by_head(self, x: paddle.Tensor) -> paddle.Tensor:
+        return x.reshape([x.shape[0], x.shape[1], self.heads, -1]).transpose([0, 2, 1, 3])
+
+
+def _expert(rows: paddle.Tensor, gate: paddle.Tensor, up: paddle.Tensor, down: paddle.Tensor) -> paddle.Tensor:
+    return (F.silu(rows @ gate) * (rows @ up)) @ down
+
+
+class Mixture(nn.Layer):
+    def __init__(self, width: int, sizes: Experts) -> None:
+        super().__init__()
+        self.chosen, self.router = sizes.chosen, _linear(width, sizes.number)
+        self.gate = self.create_parameter([sizes.number, width, sizes.hidden], _normal())
+        self.up = self.create_parameter([sizes.number, width, sizes.hidden], _normal())
+        self.down = self.create_parameter([sizes.number, sizes.hidden, width], _normal())
+        self.shared = FeedForward(width, sizes.shared_hidden) if sizes.shared_hidden else None
+
+    def forward(self, x: paddle.Tensor) -> paddle.Tensor:
+        scores, indices = paddle.topk(self.router(x), self.chosen)
+        rows = experts(_expert, x, indices, self.gate, self.up, self.down)
+        mixed = paddle.matmul(F.softmax(scores).unsqueeze(-2), rows).squeeze(-2)
+        return mixed if self.shared is None else mixed + self.shared(x)
+
+
 class Block(nn.Layer):
     def __init__(
         self,
@@ -94,12 +142,17 @@ class Block(nn.Layer):
         hidden: int,
         variant: LlamaVariant = _PLAIN,
         window: int | None = None,
+        mixture: Experts | None = None,
     ) -> None:
         super().__init__()
         self.norm1 = RMSNorm(width, variant.eps)
-        self.attn = Attention(width, heads, kv_heads, variant, window)
+        self.attn = (
+            LatentAttention(width, heads, variant.latent, variant)
+            if variant.latent
+            else Attention(width, heads, kv_heads, variant, window)
+        )
         self.norm2 = RMSNorm(width, variant.eps)
-        self.mlp = FeedForward(width, hidden, variant.mlp_bias)
+        self.mlp = Mixture(width, mixture) if mixture else FeedForward(width, hidden, variant.mlp_bias)
 
     def forward(self, x: paddle.Tensor) -> paddle.Tensor:
         x = x + self.attn(self.norm1(x))
@@ -126,7 +179,12 @@ class Llama(nn.Layer):
             raise ValueError(f"heads {heads} is not a multiple of kv_heads {kv_heads}")
         self.tokens = nn.Embedding(vocab, width, weight_attr=_normal())
         windows = variant.windows or (None,) * layers
-        self.blocks = nn.LayerList([Block(width, heads, kv_heads, hidden, variant, window) for window in windows])
+        mixtures = (
+            None if variant.experts and n in variant.experts.dense_layers else variant.experts for n in range(layers)
+        )
+        self.blocks = nn.LayerList(
+            [Block(width, heads, kv_heads, hidden, variant, *each) for each in zip(windows, mixtures)]
+        )
         self.norm = RMSNorm(width, variant.eps)
         self.head = None if variant.tied else _linear(width, vocab)
 

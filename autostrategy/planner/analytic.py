@@ -4,19 +4,22 @@ They only say which layouts are worth compiling. Whatever is reported comes from
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from math import ceil
+from operator import sub
 from typing import Any, NamedTuple
 
 from autostrategy.compiler.pass_manager import Context, Pass
 from autostrategy.compiler.plan import Plan
 from autostrategy.cost.estimator import Estimator
-from autostrategy.cost.model import CostModel
+from autostrategy.cost.model import CostModel, sent_by
 from autostrategy.cost.timing import Meter
-from autostrategy.graph import Graph, Mesh, annotation, blocks
+from autostrategy.graph import Graph, Mesh, Op, annotation, blocks
 from autostrategy.graph.analysis import from_batch
 from autostrategy.graph.ir import REPLAYED
-from autostrategy.graph.mesh import DATA, REPLICA, SHARD
+from autostrategy.graph.mesh import EXPERT, EXPERT_REPLICA, EXPERT_SHARD, REPLICA, SHARD
+from autostrategy.graph.storage import with_shards
 from autostrategy.planner.space import Layout
 
 _BUCKETS, _LARGEST_BUCKET = 32, 1 << 28  # about what sharding makes
@@ -53,15 +56,29 @@ class Line(NamedTuple):
         return self.seconds + redone * self.more_seconds, self.nbytes - max(saved, 0)
 
 
+class _State(NamedTuple):
+    """The bytes of some weights on one unsharded stage."""
+
+    params: float
+    grads: float
+    optimizer: float
+
+
+def _is_exchange(op: Op) -> bool:
+    return op.mesh_axis == EXPERT and bool(op.primitive and op.primitive.pairwise)
+
+
 class AnalyticEstimate:
     def __init__(self, plan: Plan, mesh: Mesh, samples: int, cost_model: CostModel) -> None:
         """`plan` is of `samples` on one unsharded stage, and recomputes if the search may."""
-        graph, self._cost_model = plan.graph, cost_model
+        graph, self._cost_model, self._ep = (plan.priced if mesh.ep > 1 else plan).graph, cost_model, mesh.ep
         meter, active = Meter(cost_model, graph, mesh), from_batch(graph)
         varying = frozenset(active - {value for op in graph.ops if op.role == "weight" for value in op.results})
         self._fixed: dict[str, float] = defaultdict(float)
         self._per_sample: dict[str, float] = defaultdict(float)
-        for op in graph.ops:
+        self._exchanged = sum(sent_by(op, graph, mesh) for op in graph.ops if _is_exchange(op)) / samples
+        # What depends on the dp and ep sizes is priced for each layout.
+        for op in (op for op in graph.ops if not _is_exchange(op) and not (op.bucket and op.mesh_axis == mesh.copies)):
             part = "replay" if REPLAYED in op.marks else op.role
             whole, fixed = sum(meter(op)), sum(meter(op, varying))
             self._fixed[part] += fixed
@@ -75,7 +92,11 @@ class AnalyticEstimate:
             for v in op.results
         )
         self._dropped = sum(value.nbytes for value in dropped if value in read) / samples
-        self._state = figures = Estimator([plan], mesh).figures(0)
+        figures = (estimator := Estimator([plan], mesh)).figures(0)
+        self._experts = _State(*estimator.state_bytes(bucket for bucket in graph.buckets if bucket.has_experts))
+        self._others = _State(
+            *map(sub, (figures.param_bytes, figures.grad_bytes, figures.optimizer_bytes), self._experts)
+        )
         self._kept = figures.activation_bytes / samples
         self._largest = max((v.value.nbytes for v in graph.variables.values() if v.is_weight), default=0)
         persistent = figures.param_bytes + figures.grad_bytes + figures.optimizer_bytes
@@ -91,6 +112,7 @@ class AnalyticEstimate:
         count = min(layout.micro_batches, share)
         size, pp = ceil(share / count), layout.mesh.pp
         part = {name: (fixed + size * self._per_sample[name]) / pp for name, fixed in self._fixed.items()}
+        part["forward"] += self._exchanging(layout.mesh, size) / pp
         micro = sum(part.get(role, 0) for role in ("forward", "backward", "weight"))
         rounds = count + (pp - 1) / layout.virtual
         filled = 2 * part.get("weight", 0) * (pp - 1) / layout.virtual if layout.mode.startswith("ZB") else 0
@@ -110,12 +132,27 @@ class AnalyticEstimate:
         # A lone micro-batch replays a segment once the later ones are done with, and so in their room.
         return Line(seconds, nbytes, more, dropped * each, replay * (pp > 1), dropped - replay, segments)
 
+    def _exchanging(self, mesh: Mesh, size: int) -> float:
+        """The seconds in which a micro-batch's tokens travel to their experts and back, on all stages."""
+        share = (1 - 1 / mesh.ep) / (1 - 1 / self._ep) if mesh.ep > 1 else 0
+        return self._cost_model.sending(size * self._exchanged * share, mesh.line(0, EXPERT), pairwise=True)
+
+    def _states(self, layout: Layout) -> list[tuple[_State, Sequence[int], Sequence[int]]]:
+        """That of a stage's experts and of its other weights, with the ranks that shard each and replicate it."""
+        mesh = with_shards(layout.mesh, layout.degree)
+        kinds = (self._others, 1, SHARD, REPLICA), (self._experts, self._ep / mesh.ep, EXPERT_SHARD, EXPERT_REPLICA)
+        return [
+            (_State(*(nbytes * times / mesh.pp for nbytes in state)), mesh.line(0, shard), mesh.line(0, replica))
+            for state, times, shard, replica in kinds
+            if state.params
+        ]
+
     def _traffic(self, layout: Layout, count: int, size: int, micro: float) -> float:
-        cost_model, mesh, degree = self._cost_model, layout.mesh, layout.degree
-        grads, params = self._state.grad_bytes / mesh.pp, self._state.param_bytes / mesh.pp
-        shard, replica = (mesh.factored(DATA, REPLICA, SHARD, degree).line(0, axis) for axis in (SHARD, REPLICA))
-        scatter, gather = (cost_model.sending(n * (degree - 1) / degree, shard) for n in (grads, params))
-        once = cost_model.sending(2 * grads / degree * (len(replica) - 1) / len(replica), replica)
+        cost_model, mesh, scatter, gather, once = self._cost_model, layout.mesh, 0.0, 0.0, 0.0
+        for state, shard, replica in self._states(layout):
+            scatter += cost_model.sending(state.grads * (1 - 1 / len(shard)), shard)
+            gather += cost_model.sending(state.params * (1 - 1 / len(shard)), shard)
+            once += cost_model.sending(2 * state.grads / len(shard) * (1 - 1 / len(replica)), replica)
         once += scatter * (layout.stage == 1)
         each = scatter * (layout.stage > 1) + 2 * gather * (layout.stage == 3)
         if cost_model.overlaps:
@@ -127,19 +164,21 @@ class AnalyticEstimate:
         return count * each + once + gather * (layout.stage in (1, 2)) + sends * sending
 
     def _offload(self, layout: Layout, count: int) -> float:
-        state, parts = self._state, layout.mesh.pp * layout.degree
-        optimizer = 2 * state.optimizer_bytes + (count + 2) * state.grad_bytes * (layout.stage > 1)
-        moved = (optimizer, layout.optimizer_in), ((2 * count + 2) * state.param_bytes, layout.params_in)
-        return sum(self._cost_model.offloading(n / parts, place == "nvme") for n, place in moved if place != "none")
+        seconds = 0.0
+        for state, shard, _ in self._states(layout) if layout.is_offloaded else ():
+            optimizer = 2 * state.optimizer + (count + 2) * state.grads * (layout.stage > 1)
+            moved = (optimizer, layout.optimizer_in), ((2 * count + 2) * state.params, layout.params_in)
+            seconds += sum(self._cost_model.offloading(n / len(shard), to == "nvme") for n, to in moved if to != "none")
+        return seconds
 
     def _resident(self, layout: Layout) -> float:
-        state, stage, degree = self._state, layout.stage, layout.degree
-        stays, weights_stay = layout.optimizer_in == "none", layout.params_in == "none"
-        params = state.param_bytes * (weights_stay / degree if stage == 3 else 1)
-        grads = state.grad_bytes * (stays / degree if stage > 1 else 1)
-        bucket = max(self._largest, min(state.param_bytes / layout.mesh.pp / _BUCKETS, _LARGEST_BUCKET))
-        whole = bucket * max(stage - 1, 0) * (1 + self._cost_model.overlaps)
-        return (params + grads + state.optimizer_bytes * stays / degree) / layout.mesh.pp + whole
+        stage, stays, weights_stay = layout.stage, layout.optimizer_in == "none", layout.params_in == "none"
+        states, nbytes = self._states(layout), 0.0
+        for state, shard, _ in states:
+            nbytes += state.params * (weights_stay / len(shard) if stage == 3 else 1)
+            nbytes += state.grads * (stays / len(shard) if stage > 1 else 1) + state.optimizer * stays / len(shard)
+        bucket = max(self._largest, min(sum(state.params for state, *_ in states) / _BUCKETS, _LARGEST_BUCKET))
+        return nbytes + bucket * max(stage - 1, 0) * (1 + self._cost_model.overlaps)
 
 
 def _in_flight(layout: Layout, count: int) -> float:

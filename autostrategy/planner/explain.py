@@ -20,10 +20,12 @@ _PARTS = {"compute": "compute", "communication": "traffic", "optimizer": "optimi
 def describe(candidate: Candidate) -> str:
     strategy, mesh = candidate.strategy, candidate.mesh
     sharding, pipeline, offload = strategy.sharding, strategy.pipeline, strategy.offload
-    parts = [" ".join(f"{axis}={size}" for axis in ("dp", "mp", "pp") if (size := getattr(mesh, axis)) > 1) or "1 rank"]
+    parts = [
+        " ".join(f"{axis}={size}" for axis in ("dp", "mp", "pp", "cp", "ep") if (size := mesh[axis]) > 1) or "1 rank"
+    ]
     parts += ["sp"] * mesh.sp + ["split vocabulary"] * any(field in candidate.chosen for field in VOCABULARY)
     if sharding.enable:
-        parts.append(f"stage {sharding.stage}" + f" over {sharding.degree}" * (sharding.degree < mesh.dp))
+        parts.append(f"stage {sharding.stage}" + f" over {sharding.degree}" * (sharding.degree < mesh[mesh.copies]))
     if mesh.pp > 1:
         parts.append(pipeline.schedule_mode + f" x{pipeline.vpp_degree}" * (pipeline.vpp_degree > 1))
     parts.append(f"{candidate.micro_batches} x {candidate.micro_batch_size} samples")
@@ -83,6 +85,8 @@ def _reasons(best: Candidate) -> dict[str, str]:
         "mesh.dp": "ranks that share the batch",
         "mesh.mp": "ranks that share each matrix",
         "mesh.pp": "pipeline stages",
+        "mesh.cp": "ranks that share each sequence",
+        "mesh.ep": "dp ranks that share the experts",
         "mesh.sp": "whether the mp ranks share the sequence too",
         "sharding.enable": "" if best.strategy.sharding.enable else "sharding would gain nothing here",
         "sharding.stage": ("shards the optimizer's state", "shards gradients too", "shards the weights too")[

@@ -98,10 +98,15 @@ class Search:
         """The meshes that have layouts."""
         meshes = self.space.meshes(world_size, self._model, is_desperate)
         for mesh in (mesh for mesh in meshes if mesh not in self._lines):
-            estimate, share = self._estimate_of(Mesh(mp=mesh.mp, sp=mesh.sp)), self.space.share(mesh, self._model)
+            estimate, share = self._estimate_of(self._basis(mesh)), self.space.share(mesh, self._model)
             layouts = self.space.layouts(mesh, self._model)
             self._lines[mesh] = {layout: estimate.line(layout, share) for layout in layouts} if estimate else {}
         return [mesh for mesh in meshes if self._lines[mesh]]
+
+    def _basis(self, mesh: Mesh) -> Mesh:
+        """The mesh whose plan gives the estimates. The largest ep compiles fastest, and stands for the others."""
+        ep = self._model.experts[-1] if mesh.ep > 1 else 1
+        return Mesh(dp=ep, ep=ep, mp=mesh.mp, cp=mesh.cp, sp=mesh.sp)
 
     def _estimate_of(self, mesh: Mesh) -> AnalyticEstimate | None:
         if mesh not in self._estimates:
@@ -111,6 +116,7 @@ class Search:
             layout = Layout(mesh, 0, 1, "1F1B", 1, 1, 1, "none", "none")
             fields |= {f: value for f, value in self.space.fields(layout, []).items() if f in EXTRAS}
             fields |= {"mesh.mp": mesh.mp, "mesh.sp": mesh.sp, "recompute.enable": self.space.recompute is not False}
+            fields |= {"mesh.cp": mesh.cp, "mesh.ep": mesh.ep}
             try:
                 compiler = self._summary.unannotated.compiler(Strategy(nested(fields)), mesh.size, [])
                 plan = compiler.plan(self._summary.request)
@@ -172,7 +178,7 @@ class Search:
     def _try(self, offer: _Offer) -> Candidate | None:
         layout, lines = offer.layout, self._lines[offer.layout.mesh]
         share = self.space.share(layout.mesh, self._model)
-        if not self._summary.traced(size := ceil(share / layout.micro_batches)):
+        if not self._summary.traced(size := ceil(share / layout.micro_batches), layout.mesh.ep > 1):
             self._drop(layout.mesh, lambda other: ceil(share / other.micro_batches) == size)
             return None
         fields = self.space.fields(layout, self._exempt(layout, offer.redone))
@@ -215,7 +221,7 @@ class Search:
         """In each chunk the last segments keep their activations, as backward reads those first."""
         if self.space.recompute is not None or not redone:
             return [] if self.space.recompute else None
-        estimate = self._estimates[Mesh(mp=layout.mesh.mp, sp=layout.mesh.sp)]
+        estimate = self._estimates[self._basis(layout.mesh)]
         assert estimate is not None
         edges = [round(chunk * estimate.segments / layout.chunks) for chunk in range(layout.chunks + 1)]
         return [index for start, stop in pairwise(edges) for index in range(start + redone, stop)]
@@ -297,7 +303,7 @@ class Search:
 
 
 def _pacing(layout: Layout) -> tuple[Any, ...]:
-    return layout.mode, layout.virtual, layout.micro_batches, layout.mesh.dp > 1 and layout.stage
+    return layout.mode, layout.virtual, layout.micro_batches, layout.copies > 1 and layout.stage
 
 
 def _kind(layout: Layout, with_size: bool) -> tuple[Any, ...]:

@@ -11,12 +11,14 @@ from autostrategy.compiler.settings import TUNED, mesh_for
 from autostrategy.cost.cluster import Cluster
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Mesh
+from autostrategy.graph.mesh import CONTEXT, EXPERT
 from autostrategy.strategy import Strategy
 from autostrategy.strategy.tree import nested
 
 SWAP_FOLDER = "autostrategy-swap"
 _ASKING = ("auto_mode", "planner.memory", *TUNED)
 _WIDEST_MP = 8  # it sums activations in every block, so it does not pay beyond one host
+_SHORTEST_PART = 4096  # tokens on a cp rank. Shorter sequences are better spread by dp and mp.
 _VIRTUAL = (2, 3, 4, 6)
 _SCHEDULE_FIELDS = ("pipeline.accumulate_steps", "pipeline.micro_batch_size")
 VOCABULARY = ("mp_optimization.replace_with_c_embedding", "mp_optimization.replace_with_parallel_cross_entropy")
@@ -39,6 +41,11 @@ class Layout:
     @property
     def micro_batches(self) -> int:
         return self.merges * self.steps
+
+    @property
+    def copies(self) -> int:
+        """The ranks that have the same weights."""
+        return self.mesh[self.mesh.copies]
 
     @property
     def is_offloaded(self) -> bool:
@@ -65,6 +72,8 @@ class Model:
     blocks: int
     dp: frozenset[int] | None = None  # the only sizes that leave the result as it is
     splits: bool = True  # whether micro-batches do
+    experts: tuple[int, ...] = (1,)  # the ep sizes that are worth compiling
+    length: int = 0  # of the longest sequence that an attention reads
 
 
 def divisors(number: int) -> list[int]:
@@ -102,7 +111,8 @@ class Space:
         given = self.given
         pp = given.mesh.pp or given.pipeline.pp_degree
         values = given.assigned(defaults=True)
-        kept = ("mesh.mp", "mesh.sp", "sharding.enable", "sharding.degree", "recompute.enable", "gradient_merge.enable")
+        mesh = ("mesh.mp", "mesh.sp", "mesh.cp", "mesh.ep")
+        kept = (*mesh, "sharding.enable", "sharding.degree", "recompute.enable", "gradient_merge.enable")
         pipeline = ("pipeline.schedule_mode", "pipeline.vpp_degree") if pp > 1 else ("pipeline.enable",)
         counted = () if "pipeline.micro_batch_size" in self.fixed or pp == 1 else ("pipeline.accumulate_steps",)
         devices = ("offload.param.device", "offload.optimizer.device")
@@ -127,10 +137,16 @@ class Space:
     def meshes(self, world_size: int, model: Model, is_desperate: bool = False) -> list[Mesh]:
         fixed, sizes = self.fixed, divisors(world_size)
         pp = fixed.get("mesh.pp") or fixed.get("pipeline.pp_degree") or (fixed.get("pipeline.enable") is False or None)
+        parts = [size for size in sizes if size == 1 or size * (2 if is_desperate else _SHORTEST_PART) <= model.length]
         found = [
-            Mesh(dp=world_size // (mp * pp), pp=int(pp), mp=mp, sp=sp)
-            for mp, pp in product(self._options("mesh.mp", *sizes), [pp] if pp else sizes)
-            if world_size % (mp * pp) == 0 and fixed.get("mesh.dp") in (None, world_size // (mp * pp))
+            Mesh(dp=dp, pp=int(pp), mp=mp, cp=cp, ep=ep, sp=sp)
+            for mp, cp, pp in product(
+                self._options("mesh.mp", *sizes), self._options("mesh.cp", *parts), [pp] if pp else sizes
+            )
+            for dp, left in [divmod(world_size, mp * cp * pp)]
+            if not left and fixed.get("mesh.dp") in (None, dp)
+            for ep in self._options("mesh.ep", *model.experts)
+            if dp % ep == 0
             for sp in self._options("mesh.sp", *(False, True)[: 1 + (mp > 1)])
         ]
         if not found:
@@ -166,8 +182,9 @@ class Space:
         enable, stage = self.fixed.get("sharding.enable"), self.fixed.get("sharding.stage")
         stages = [0] if enable is False else [stage] if stage else [s for s in self._stages if s or not enable]
         in_host = self._cluster.devices // (mesh.mp * mesh.pp)
-        degrees = {mesh.dp, *([in_host] if in_host > 1 and mesh.dp % in_host == 0 else [])}
-        degrees = {min(degree, mesh.dp) for degree in self._options("sharding.degree", *degrees)}
+        copies = mesh[mesh.copies]
+        degrees = {copies, *([in_host] if in_host > 1 and copies % in_host == 0 else [])}
+        degrees = {min(degree, copies) for degree in self._options("sharding.degree", *degrees)}
         places = (self._places(name) for name in ("optimizer", "param"))
         for stage, optimizer, params in product(stages, *places):
             is_offloaded = (optimizer, params) != ("none", "none")
@@ -175,7 +192,7 @@ class Space:
                 continue
             if params != "none" and optimizer == "none" and "offload.optimizer.device" not in self.fixed:
                 continue
-            if mesh.dp == 1 and not is_offloaded and stage != stages[0]:
+            if copies == 1 and not is_offloaded and stage != stages[0]:
                 continue
             yield from ((stage, degree, optimizer, params) for degree in (sorted(degrees) if stage else [1]))
 
@@ -222,6 +239,7 @@ class Space:
         mesh, overlaps = layout.mesh, self._cluster.device != "cpu"
         found: dict[str, Any] = {"mesh.dp": mesh.dp, "mesh.mp": mesh.mp, "mesh.pp": mesh.pp}
         found |= {"mesh.sp": mesh.sp} if mesh.mp > 1 else {}
+        found |= {f"mesh.{axis}": mesh[axis] for axis in (CONTEXT, EXPERT) if mesh[axis] > 1}
         found["sharding.enable"] = layout.stage > 0
         if layout.stage:
             found |= {"sharding.stage": layout.stage, "sharding.degree": layout.degree}
@@ -246,8 +264,8 @@ class Space:
 # Settings that give the same result and cost nothing, by where they apply.
 _EXTRAS = {
     "fused_passes.enable": lambda layout, overlaps: True,
-    "dp_optimization.enable": lambda layout, overlaps: layout.mesh.dp > 1 and not layout.stage,
-    "sharding.enable_overlap": lambda layout, overlaps: overlaps and layout.stage and layout.mesh.dp > 1,
+    "dp_optimization.enable": lambda layout, overlaps: layout.copies > 1 and not layout.stage,
+    "sharding.enable_overlap": lambda layout, overlaps: overlaps and layout.stage and layout.copies > 1,
     "pipeline.enable_send_recv_overlap": lambda layout, overlaps: overlaps and layout.mesh.pp > 1,
     "mp_optimization.allreduce_matmul_grad_overlapping": lambda layout, overlaps: overlaps and layout.mesh.mp > 1,
 }

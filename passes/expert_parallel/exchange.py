@@ -127,6 +127,6 @@ def _note_used(ctx: ExecutionContext, op: Op, routes: Routes) -> tuple[()]:
 COUNT_ROWS = Primitive("count_rows", _count_rows, sent=_counts_sent, touched=lambda *_: 0)
 COUNT_CHOICES = Primitive("count_choices", _count_choices, sent=_counts_sent)
 # all_to_all(rows, routes): from a tensor for each expert to one for each of this rank's, or back.
-ALL_TO_ALL: Primitive = Primitive("all_to_all", _all_to_all, _way_back, sent=_sent)
+ALL_TO_ALL: Primitive = Primitive("all_to_all", _all_to_all, _way_back, sent=_sent, pairwise=True)
 # The model skips an expert that has no tokens, which then gets no gradient and is left alone by the optimizer.
 NOTE_USED = Primitive("note_used_experts", _note_used, effect=True)

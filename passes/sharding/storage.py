@@ -1,10 +1,10 @@
 """From the sharding settings to what is divided, and into which buckets."""
 
-import math
-
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
+from autostrategy.graph.mesh import EXPERT_SHARD
+from autostrategy.graph.storage import with_shards
 from autostrategy.strategy import ShardingConfig
 
 _FEWEST_BUCKETS = 32  # stages 2 and 3 hold a few buckets whole, which must be small beside the shards
@@ -34,7 +34,7 @@ class ZeroSharding(Pass):
             context.note(f"{context.where('sharding.enable')}: each shard group has one rank, so no state is divided")
         return graph.with_storage(
             shard_degree=degree,
-            expert_shard_degree=degree // math.gcd(degree, context.mesh.ep) if context.mesh.ep > 1 else 1,
+            expert_shard_degree=with_shards(context.mesh, degree)[EXPERT_SHARD] if context.mesh.ep > 1 else 1,
             shard_state=True,
             shard_grads=config.stage >= 2,
             shard_params=config.stage == 3,

@@ -34,7 +34,6 @@ from autostrategy.backend.capture.shapes import specialize
 from autostrategy.backend.lower.templates import declare
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Const, Feed, Graph, Op, Output, Primitive, Value
-from autostrategy.graph.analysis import live_ops
 from autostrategy.graph.binding import symbols_in
 from autostrategy.graph.ir import DETACH, Call
 from autostrategy.graph.ops import TABLE
@@ -92,7 +91,7 @@ class Program:
         self._last_lifted = -1
         self._declared = count()
         self._makers: dict[Value, Op] = {}
-        self._with_makers = 0  # of the lifted ops
+        self._places: dict[Op, int] = {}  # of the lifted ops among the makers
         self._converted: dict[int, Any] = {}
         self._turns: Counter[tuple[FrameType, int]] = Counter()
         self._asked: Counter[str] = Counter()
@@ -268,7 +267,8 @@ class Program:
         is_from_batch = self.is_from_batch(graph)
         if kind is int and not is_from_batch:
             raise GraphBreak("int() reads a tensor on the host")
-        self._count_turn()
+        if graph.feeds or not is_from_batch or not self.busy:  # a loop over all experts may ask for each one's number
+            self._count_turn()
         self._asked[stack.line] += 1
         key = f"{stack.line}#{self._asked[stack.line]}"
         is_whole = self.ladder.view is View.WHOLE
@@ -307,8 +307,9 @@ class Program:
         return stack.line != self.ladder.idle_line
 
     def _all_makers(self) -> dict[Value, Op]:
-        self._makers.update((value, op) for op in self.lifter.ops[self._with_makers :] for value in op.results)
-        self._with_makers = len(self.lifter.ops)
+        for op in self.lifter.ops[len(self._places) :]:
+            self._places[op] = len(self._places)
+            self._makers.update(dict.fromkeys(op.results, op))
         return self._makers
 
     def _count_turn(self) -> None:
@@ -319,9 +320,12 @@ class Program:
 
     def ancestry(self, value: Value) -> Graph:
         """The ops that compute a value. Those that give only a fixed shape are left out."""
-        graph = Graph(
-            tuple(live_ops(self.lifter.ops, [value], effects=False)), {}, self.feeds, {"value": Output(value)}
-        )
+        makers, waiting, found = self._all_makers(), [value], set[Op]()
+        while waiting:
+            if (op := makers.get(waiting.pop())) and op not in found:
+                found.add(op)
+                waiting += op.inputs
+        graph = Graph(tuple(sorted(found, key=self._places.__getitem__)), {}, self.feeds, {"value": Output(value)})
         with modes.eager():
             graph = specialize(graph, {})
         read = {each for op in graph.ops for each in op.inputs} | {graph.outputs["value"].value}

@@ -33,7 +33,9 @@ def _primitive(kind: str, run: Intrinsic, transpose: Callable[[], Primitive], tr
     def sent(op: Op, graph: Graph, mesh: Mesh) -> float:
         return trips * max(op.args[0].nbytes, op.result.nbytes) * (mesh.cp - 1) / mesh.cp
 
-    return Primitive(kind, run, vjp, sent=sent if trips else None, thread="activations")
+    return Primitive(
+        kind, run, vjp, sent=sent if trips else None, thread="activations", pairwise=run is Intrinsic.REDEAL
+    )
 
 
 DEAL: Primitive = _primitive("own_part", Intrinsic.DEAL, lambda: UNDEAL)

@@ -194,7 +194,7 @@ def _megatron(config: Conversion) -> None:
         config.put("recompute.enable", True, key("recompute_activations"))
         config.say(key("recompute_activations"), common.WHOLE_BLOCKS)
     script.clipping(config, key("gradient_clipping"))
-    degrees.context(config, key("context_parallel_size"), shards_state=True)
+    degrees.context(config, key("context_parallel_size"))
     replica = math.prod(config.got(f"mesh.{axis}", 1) for axis in ("mp", "cp", "pp"))
     dp = max(config.read("num_processes", Degree, 0), 0) // replica
     degrees.experts(config, key("expert_model_parallel_size"), dp or None)
@@ -206,14 +206,14 @@ def _mesh(config: Conversion, kind: str) -> None:
         return f"parallelism_config.parallelism_config_{name}"
 
     common.degree(config, config.first(key("tp_size"), "tp_config.tp_size"), "mesh.mp")
+    degrees.context(config, degrees.one_of(config, key("cp_size"), key("sp_size")))
     copies, shards = (degrees.size(config, key(f"dp_{name}_size")) for name in ("replicate", "shard"))
     if copies * shards > 1:
         config.put("mesh.dp", copies * shards, key("dp_shard_size"))
     if kind == "FSDP" and config.got("sharding.enable") and copies * shards > 1:
-        config.put("sharding.degree", shards, key("dp_shard_size"))
+        config.put("sharding.degree", shards * config.got("mesh.cp", 1), key("dp_shard_size"))
     elif shards > 1:
         config.say(key("dp_shard_size"), "these ranks are data-parallel, as only FSDP shards over them")
-    degrees.context(config, degrees.one_of(config, key("cp_size"), key("sp_size")), shards_state=True)
     config.skip({" ".join(map(key, _SEQUENCE_OPTIONS.split())): "mesh.cp arranges attention and its traffic by itself"})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from autostrategy.strategy.convert.conversion import Conversion, Degree
 from autostrategy.strategy.tree import Node, from_python
 
-# sharding.degree is capped at the dp size, so this shards over every data-parallel rank.
+# sharding.degree is capped at dp x cp, so this shards over every data-parallel rank.
 ALL_RANKS = 65536
 
 IN_SCRIPT = "the model, the data and the training loop are the script's"

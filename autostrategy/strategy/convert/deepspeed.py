@@ -69,7 +69,7 @@ def convert(config: Conversion) -> None:
     config.skip_rest("tensor_parallel", "weights are split by reading the graph, or as auto.shard_tensor says")
     common.degree(config, "pipeline.stages", "mesh.pp")
     dp = convert_shared(config)
-    degrees.context(config, "sequence_parallel_size", shards_state=True)
+    degrees.context(config, "sequence_parallel_size")
     if config.switched_on("expert_parallel"):
         degrees.experts(config, "expert_parallel.autoep_size", dp)
         config.skip({"expert_parallel.expert_tensor_parallel_size": degrees.EXPERT_TP})

@@ -22,26 +22,22 @@ def one_of(config: Conversion, key: str, other: str) -> str:
     return other if is_other_set else key
 
 
-def context(config: Conversion, key: str, shards_state: bool) -> None:
-    """Map mesh.cp, after sharding. `shards_state` says whether the other tool shards over these ranks too."""
+def context(config: Conversion, key: str) -> None:
     earlier = config.got("mesh.cp")
     ranks = common.degree(config, key, "mesh.cp")
     if ranks > 1 and earlier not in (None, ranks):
         config.refuse(key, f"is {ranks}, but another key splits the sequence over {earlier} ranks; set only one")
-    elif ranks > 1 and shards_state and config.got("sharding.enable"):
-        config.say(key, f"state is sharded over dp but not over mesh.cp, so a rank holds {ranks} times as much of it")
 
 
 def context_within_sharding(config: Conversion, key: str, sharding: int) -> int:
     """Map mesh.cp where its ranks are among the `sharding` ranks. Returns how many of those have their own samples."""
-    context(config, key, shards_state=True)
+    context(config, key)
     ranks = size(config, key)
     if ranks == 1 or sharding == 1:
         return sharding
     if sharding % ranks:
         config.refuse(key, f"{ranks} does not divide the {sharding} sharding ranks, among which it lies; correct one")
         return sharding
-    config.put("sharding.degree", sharding // ranks, key)
     config.say(key, f"these ranks are among the {sharding} sharding ranks, which leaves {sharding // ranks} to dp")
     return sharding // ranks
 

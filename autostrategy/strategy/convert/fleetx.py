@@ -114,7 +114,7 @@ def _context(config: Conversion, sharding: int) -> int:
     key = degrees.one_of(config, "Distributed.sep_degree", "Distributed.cp_degree")
     if key.endswith("cp_degree"):
         return degrees.context_within_sharding(config, key, sharding)
-    degrees.context(config, key, shards_state=False)
+    degrees.context(config, key)
     return sharding
 
 
@@ -139,7 +139,7 @@ def _data_parallel(config: Conversion, sharding: int) -> int | None:
     if sharding > 1 and (
         dp % sharding or first_files or (module and "auto" not in unicodedata.normalize("NFKC", str(module)).lower())
     ):
-        config.say(key, f"mesh.dp is dp_degree x sharding.degree, {dp} x {sharding}")
+        config.say(key, f"mesh.dp is dp_degree x the sharding ranks with samples of their own, {dp} x {sharding}")
         dp *= sharding
     config.put("mesh.dp", dp, key)
     return dp

@@ -37,7 +37,7 @@ def convert(config: Conversion) -> None:
     if not config.node("zero_optimization") and (stage := config.read("zero_stage", int)):
         zero.shard(config, stage, "zero_stage")
     dp = deepspeed.convert_shared(config, config.first("gradient_accumulation_steps", "gas"))
-    degrees.context(config, "context_parallel_size", shards_state=False)
+    degrees.context(config, "context_parallel_size")
     _experts(config, dp, split)
     scheduled = bool(config.node("lr_decay_style"))
     clips = deepspeed_script.clipping(config), script.clipping(config, "clip_grad")

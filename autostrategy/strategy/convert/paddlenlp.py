@@ -161,10 +161,9 @@ def _context(config: Conversion, sharding: int | None) -> int | None:
     """Returns how many of the `sharding` ranks have samples of their own."""
     key = degrees.one_of(config, _spelt(config, "sep_parallel_degree"), _spelt(config, "context_parallel_degree"))
     # PaddleFormers takes these ranks from those that shard. In PaddleNLP they are an axis, as sep is in both.
-    within = key == "context_parallel_size"
-    if within and sharding:
+    if key == "context_parallel_size" and sharding:
         return degrees.context_within_sharding(config, key, sharding)
-    degrees.context(config, key, shards_state=within)
+    degrees.context(config, key)
     if key == "context_parallel_degree" and (sharding or 1) > 1:
         config.say(key, "read as an axis beside the sharding ranks; if it lies among them, write context_parallel_size")
     return sharding
@@ -201,7 +200,7 @@ def _data_parallel(config: Conversion, sharding: int | None) -> int | None:
         config.say(key, "not converted: sharding takes every rank that mp, cp and pp leave")
         return None
     if sharding > 1:
-        config.say(key, f"mesh.dp is {key} x sharding.degree, {dp} x {sharding}")
+        config.say(key, f"mesh.dp is {key} x the sharding ranks with samples of their own, {dp} x {sharding}")
     config.put("mesh.dp", dp * sharding, key)
     return dp * sharding
 

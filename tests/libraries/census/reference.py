@@ -58,7 +58,7 @@ def train_eagerly(model, frozen=False, nudge=0.0):
         loss.backward()
         losses.append(loss.item())
         optimizer.step()
-        optimizer.clear_grad(set_to_zero=False)
+        optimizer.clear_grad()
         seconds.append(time.perf_counter() - began)
     return Outcome(losses, start, weights_of(layer), min(seconds))
 

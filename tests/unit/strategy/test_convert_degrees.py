@@ -11,7 +11,6 @@ ZERO = {"zero_optimization": {"stage": 3}}
 BATCH = {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3}
 TRAINER = {"do_train": True, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 3}
 SHARDED = TRAINER | {"sharding": "stage1", "sharding_parallel_degree": 4, "data_parallel_degree": 1}
-MORE_STATE = "a rank holds 2 times as much"
 
 
 def autoep(size, **more):
@@ -38,7 +37,7 @@ def fleetx(model=None, **distributed):
 # fmt: off
 CASES = [
     (ZERO | BATCH | {"sequence_parallel_size": 2, "data_parallel_size": 4, "train_batch_size": 24},
-     {"dp": 4, "cp": 2}, ["pass batch_size=24", MORE_STATE]),
+     {"dp": 4, "cp": 2}, ["pass batch_size=24"]),
     (BATCH | {"sequence_parallel_size": 2}, {"cp": 2}, ["pass batch_size = 2 x 3 x dp"]),
     (BATCH | {"sequence_parallel": {"size": 2}}, {}, ["DeepSpeed reads only sequence_parallel_size"]),
     (autoep(4, top_k=2, expert_tensor_parallel_size=1), {"ep": 4},
@@ -49,9 +48,9 @@ CASES = [
     (autoep(8) | {"sequence_parallel_size": 2}, {"cp": 2, "ep": 8}, ["lower it if dp is smaller"]),
 
     (accelerate("FSDP", dp_shard_size=4, cp_size=2, cp_comm_strategy="alltoall"),
-     {"dp": 4, "cp": 2}, [MORE_STATE, "cp_comm_strategy: not converted"]),
+     {"dp": 4, "cp": 2}, ["cp_comm_strategy: not converted"]),
     (accelerate("DEEPSPEED", cp_size=1, sp_size=2, sp_seq_length=64),
-     {"cp": 2}, [MORE_STATE, "sp_seq_length: not converted"]),
+     {"cp": 2}, ["sp_seq_length: not converted"]),
     (megatron(16, tp_degree=2, context_parallel_size=2, expert_model_parallel_size=8, expert_tensor_parallel_size=1),
      {"mp": 2, "cp": 2, "ep": 4}, ["must divide dp (4)", "expert_tensor_parallel_size: not converted"]),
 
@@ -63,8 +62,8 @@ CASES = [
     (SHARDED | {"sep_parallel_degree": 2, "context_parallel_degree": -1}, {"dp": 4, "cp": 2}, ["batch_size=24"]),
     (SHARDED | {"sep_parallel_size": 2}, {"dp": 4, "cp": 2}, ["batch_size=24"]),
     (SHARDED | {"context_parallel_degree": 2}, {"dp": 4, "cp": 2}, ["batch_size=24", "an axis beside"]),
-    (SHARDED | {"context_parallel_size": 2}, {"dp": 2, "cp": 2}, ["batch_size=12", MORE_STATE]),
-    (TRAINER | {"sharding": "stage1", "context_parallel_size": 2}, {"cp": 2}, [MORE_STATE]),
+    (SHARDED | {"context_parallel_size": 2}, {"dp": 2, "cp": 2}, ["batch_size=12"]),
+    (TRAINER | {"sharding": "stage1", "context_parallel_size": 2}, {"cp": 2}, []),
     (SHARDED | {"expert_parallel_degree": 2, "use_expert_parallel": True, "expert_max_capacity": 64},
      {"dp": 4, "ep": 2}, ["batch_size=24", "expert_max_capacity: not converted: routing"]),
     (SHARDED | {"data_parallel_degree": -1, "tensor_model_parallel_size": 2, "expert_model_parallel_size": 8},
@@ -115,9 +114,12 @@ def test_refusals(config, message):
         Strategy(config)
 
 
-@pytest.mark.parametrize(("key", "degree"), [("context_parallel_degree", 4), ("context_parallel_size", 2)])
-def test_only_paddleformers_takes_the_context_ranks_from_those_that_shard(key, degree):
-    assert Strategy(SHARDED | {key: 2}).sharding.degree == degree
+@pytest.mark.parametrize(
+    "config", [SHARDED | {"context_parallel_size": 2}, accelerate("FSDP", dp_shard_size=2, cp_size=2)]
+)
+def test_the_context_ranks_shard_the_state_too(config):
+    strategy = Strategy(config)
+    assert (strategy.mesh.dp, strategy.mesh.cp, strategy.sharding.degree) == (2, 2, 4)
 
 
 def test_zero_shards_over_every_replica_beside_ulysses():
