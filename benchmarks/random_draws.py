@@ -73,6 +73,18 @@ def _layout(rng, ranks, folder):
     return strategy
 
 
+def _spread(rng, strategy, has_experts):
+    """Give some of the ranks to the sequence, and spread the experts."""
+    mesh = strategy["mesh"] | {"cp": 1, "ep": 1}
+    for axis, chance in (("mp", 0.4), ("dp", 0.2)):
+        if mesh[axis] > 1 and rng.random() < chance:
+            factor = rng.choice([2, 4]) if mesh[axis] == 4 else mesh[axis]
+            mesh |= {axis: mesh[axis] // factor, "cp": mesh["cp"] * factor}
+    if has_experts and rng.random() < 0.85:
+        mesh["ep"] = rng.choice([2, 4]) if mesh["dp"] == 4 else mesh["dp"]
+    return strategy | {"mesh": mesh}
+
+
 def _amp(rng):
     return {"enable": True, "level": rng.choice(["o1", "o2"]), "use_master_grad": True, "init_loss_scaling": 64}
 
@@ -138,6 +150,10 @@ class Draw:
         self.strategy = self.resumed = _layout(rng, self.ranks, folder) | self.numerics
         if self.saved_after and rng.random() < 0.6:
             self.resumed = _layout(rng, self.ranks, folder) | self.numerics
+        apart = random.Random(f"experts and sequences {seed}")
+        self.experts = apart.random() < 0.35 and max(self.ranks, 2) * apart.randint(1, 2)  # in a routed mixture
+        first, other = (_spread(apart, each, self.experts) for each in (self.strategy, self.resumed))
+        self.strategy, self.resumed = first, first if self.resumed == self.strategy else other
         self.is_divided = any(max(divisions(each)) > 1 for each in (self.strategy, self.resumed))
 
         self.features = [name for name, chance in CHANCES.items() if rng.random() < chance]
@@ -167,10 +183,12 @@ class Draw:
             "numerics: amp with compression": has_amp and self.is_compressed,
             "checkpoint: same layout": self.saved_after and self.resumed == self.strategy,
             "checkpoint: another layout": self.resumed != self.strategy,
+            "model: routed experts": self.experts,
             "model: live batch norm, divided batch": self.is_by_share,
             "model: live batch norm, synchronized": self.strategy.get("sync_batch_norm"),
         }
         found |= {f"model: {name}": True for name in self.features}
-        found |= {f"layout: {axis}": any(s["mesh"][axis] > 1 for s in strategies) for axis in ("dp", "mp", "pp")}
+        axes = "dp mp pp ep cp".split()
+        found |= {f"layout: {axis}": any(s["mesh"][axis] > 1 for s in strategies) for axis in axes}
         found |= {f"layout: {field}": any(s.get(field) for s in strategies) for field in fields}
         return [tag for tag, holds in found.items() if holds]

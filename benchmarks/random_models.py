@@ -7,6 +7,7 @@ import paddle
 import paddle.nn.functional as F
 from paddle import nn
 from random_draws import SIZES
+from random_experts import Routed
 from random_ops import OPS
 from random_state import BY_SHARE, Dropout, Masks, State, batch_norm
 
@@ -201,7 +202,8 @@ class Model(nn.Layer):
         if "frozen" in self.traits:
             for param in rng.choice([self.stem.parameters(), rng.sample(self.blocks.parameters(), 1)]):
                 param.stop_gradient = True
-        blocks = [block.label for block in self.blocks]
+        self.routed = Routed(rng, width, draw.experts) if draw.experts else None
+        blocks = [block.label for block in (*self.blocks, self.routed) if block]
         self.label = "; ".join([f"{self.source} {width}", *blocks, *self.traits, f"loss {self.objective}"])
 
     # No control flow depends on a tensor, and translating the source would be most of a case's time.
@@ -215,6 +217,8 @@ class Model(nn.Layer):
         x = first = x + self.positions[: x.shape[1]]
         for block in self.blocks:
             x = block(x, mask)
+        if self.routed:
+            x = self.routed(x)
         if "again" in self.traits:
             x = self.blocks[0](x, mask)
         if "skip" in self.traits:

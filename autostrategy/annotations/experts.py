@@ -16,7 +16,9 @@ def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *
     `stacks`: parameters whose first axis counts the experts. An expert must work on the last axis alone.
     """
     size = _counted(experts, stacks)
-    if len(indices.shape) != len(x.shape) or indices.dtype not in (paddle.int32, paddle.int64):
+    leads = zip(x.shape[:-1], indices.shape[:-1])
+    differ = len(indices.shape) != len(x.shape) or any(a != b for a, b in leads if type(a) is type(b) is int)
+    if differ or indices.dtype not in (paddle.int32, paddle.int64):
         raise ModelError(
             f"auto.experts: for tokens of shape {list(x.shape)}, the indices have shape {list(indices.shape)} and type "
             f"{indices.dtype}; pass integers with an axis for the choices in place of the features, as topk gives them"
@@ -26,11 +28,12 @@ def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *
         rows = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width])
         return annotated.traced(experts, rows, indices, stacks)  # type: ignore[arg-type]
     rows, chosen = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width]).reshape([-1, width]), indices.reshape([-1])
-    total = None
+    # The gradient of a slice would be as large as its whole stack.
+    parts, total = list(zip(*(stack.unbind(0) for stack in stacks))), None
     for number in range(size):
         places = paddle.nonzero(chosen == number).flatten()
         own = paddle.gather(rows, places)
-        own = experts(own, *(stack[number] for stack in stacks)) if stacks else experts[number](own)  # type: ignore[operator,index]
+        own = experts(own, *parts[number]) if stacks else experts[number](own)  # type: ignore[operator,index]
         total = paddle.zeros([rows.shape[0], own.shape[-1]], own.dtype) if total is None else total
         total = paddle.index_add(total, places, 0, own)
     assert total is not None

@@ -30,7 +30,7 @@ def ended(scenario):
 
 def test_the_rows_that_run_here_have_every_feature():
     rows = [set(text.split()) for _, _, text in ROWS]
-    assert set().union(*(row for row in rows if not row.issuperset(AXES))) == set(FEATURES)
+    assert set().union(*(row for row in rows if len(row & set(AXES)) <= 2)) == set(FEATURES)
 
 
 def test_host_code_cannot_read_device_memory():

@@ -30,7 +30,8 @@ def test_the_rows_cover_every_possible_pair():
 
 @pytest.mark.parametrize("row", [set(text.split()) for _, _, text in ROWS], ids=lambda row: "-".join(sorted(row)))
 def test_a_row_has_what_its_features_need_to_take_effect(row):
-    needs = {"sp": {"mp"}, "offload": STAGES, "dp_optimization": {"dp"}} | {stage: {"dp"} for stage in STAGES}
+    needs = {"sp": {"mp"}, "ep": {"dp"}, "offload": STAGES, "dp_optimization": {"dp"}}
+    needs |= {stage: {"dp", "cp"} for stage in STAGES}
     assert all(row & needs[feature] for feature in row & needs.keys())
 
 

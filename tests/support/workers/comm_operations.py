@@ -70,6 +70,16 @@ def all_reduce_is_right_for_every_dtype_and_shape():
 
 
 @case
+def all_to_all_delivers_parts_of_any_length():
+    group = everyone()
+    for dtype, longest in [*((dtype, 9) for dtype in DTYPES), ("float32", 1_500_000)]:
+        sizes = np.random.default_rng(longest).integers(1, longest, (group.size, group.size))
+        sent = [values(rank, sizes[rank].sum(), dtype) for rank in range(group.size)]
+        parts = [np.split(flat, row.cumsum())[group.rank] for flat, row in zip(sent, sizes)]
+        check(group.all_to_all(tensor(sent[group.rank], dtype), sizes, "parts"), np.concatenate(parts))
+
+
+@case
 def all_reduce_leaves_identical_bits():
     group = everyone()
     for dtype, tolerance in [("float32", 1e-5), ("float16", 1e-2), ("bfloat16", 8e-2)]:

@@ -4,8 +4,10 @@ import tempfile
 from pathlib import Path
 
 import attentions
+import mixtures
 import paddle
 import pytest
+import sequences
 from cases import case, run_cases
 from dist_models import line, weights_in, with_split_weights
 from host_work import work_of
@@ -85,6 +87,25 @@ def flash_attention_stays_within_rounding_under_a_layout(strategy):
         engine.step(*batch)
     assert "flash_attn" in kinds(engine)
     assert_same_update(WIDE_LLAMA, engine.state_dict(), eagerly(WIDE_LLAMA), "float16")
+
+
+@case(
+    2,
+    heads=(WIDE_GPT, "flash_attn"),
+    keys=(Task(lambda: Llama(32, 32, 4, 1, 1, 48), tokens(7)), "flashmask_attention"),
+    packed=(sequences.task(7, mask="packed", shared=1, blocks=1), "flashmask_attention"),
+    sdpa=(attentions.task(attentions.sdpa(is_causal=True)), "flash_attn"),
+)
+def a_split_sequence_keeps_flash_attention(task, kernel):
+    engine = engine_for(task, {"mesh": {"cp": 2}} | FUSED | HALF)
+    engine.step(*task.batches([4])[0])
+    assert kernel in kinds(engine), kinds(engine)
+    assert_same_update(task, engine.state_dict(), eagerly(task, [4]), "float16")
+
+
+@case(2, skipping=mixtures.task("skipping", starved=True, blocks=1), sorting=mixtures.task("sorting", blocks=1))
+def tokens_travel_between_devices(task):
+    assert "all_to_all" in kinds(assert_matches(task, {"mesh": {"ep": 2}}, adamw))
 
 
 @case(1, **{name: name for name in attentions.SPELLINGS})

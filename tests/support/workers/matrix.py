@@ -25,14 +25,17 @@ from workers.compression import HALF, bits, technique
 from autostrategy import auto
 from autostrategy.models.gpt import GPT
 from autostrategy.models.llama import Llama
+from autostrategy.models.llama_variant import Experts, LlamaVariant
 
+MIXTURE = LlamaVariant(experts=Experts(4, 2, 8, shared_hidden=8, dense_layers=frozenset({0})))
 TASKS = {
     "gpt": Task(lambda: GPT(32, 16, 4, 2, 16), tokens(), GPT_TASK.loss),
     "llama": Task(lambda: Llama(32, 16, 4, 2, 2, 24), tokens()),
+    "moe": Task(lambda: Llama(32, 16, 4, 2, 2, 24, MIXTURE), tokens()),
     "conv": CONV_TASK,
 }
 SIZES = (7, 7)
-AXES = ("dp", "mp", "pipeline")
+AXES = ("dp", "mp", "pipeline", "cp")
 
 
 def _sharding(stage):
@@ -53,6 +56,8 @@ FEATURES = {
     "pipeline": {"mesh.pp": 2, "pipeline.accumulate_steps": 2},
     "mp": {"mesh.mp": 2, "mp_optimization.allreduce_matmul_grad_overlapping": True},
     "sp": {"mesh.sp": True},
+    "ep": {"mesh.ep": 2},
+    "cp": {"mesh.cp": 2},
     "compression": {},
 }
 # With few bits, as a value on the border between two levels could fall on either side.
@@ -77,6 +82,12 @@ ROWS = [
     ("gpt", sgd, "dp dp_optimization sharding2 mp sp merge recompute offload fusion"),
     ("llama", clipped_sgd, "dp dp_optimization sharding3 mp sp offload fusion"),
     ("gpt", clipped_sgd, "mp sp pipeline recompute fusion"),
+    ("moe", adamw, "dp ep cp dp_optimization sharding1 merge recompute offload fusion"),
+    ("moe", clipped_sgd, "dp ep sharding2 mp sp"),
+    ("moe", sgd, "dp ep sharding3 pipeline"),
+    ("llama", clipped_sgd, "cp sharding2 mp sp"),
+    ("gpt", sgd, "cp sharding3 pipeline"),
+    ("moe", sgd, "amp dp ep cp"),
     ("gpt", sgd, "amp dp dp_optimization sharding1 merge"),
     ("gpt", clipped_sgd, "amp dp sharding2 recompute fusion"),
     ("llama", sgd, "amp dp sharding3 offload"),
@@ -84,6 +95,7 @@ ROWS = [
     ("llama", clipped_sgd, "compression dp sharding1 mp sp"),
     ("gpt", clipped_sgd, "compression dp dp_optimization sharding2 merge recompute offload fusion"),
     ("gpt", sgd, "compression dp sharding3 pipeline"),
+    ("moe", sgd, "compression dp ep cp"),
 ]
 
 

@@ -5,9 +5,11 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import mixtures
 import numpy as np
 import paddle
 import pytest
+import sequences
 from cases import case, run_cases
 from dist_models import (
     COLUMNS,
@@ -181,6 +183,27 @@ def parallelize_splits_the_sequence():
     dist_model = parallelized(dist.ProcessMesh([[0, 1]], ["dp", "mp"]), mp_config={"parallelize_plan": sequence_plan()})
     norms = [op for op in layout_of(dist_model).ops if op.kind == "layer_norm"]
     assert [op.args[0].shape for op in norms] == [(3, 8, 8)] * 3  # half the positions of 8 samples
+
+
+@case(2)
+def a_dimension_named_sep_splits_the_context():
+    task = sequences.task(7, mask="padded", blocks=1)
+    model, plan = task.build(), {"blocks.*.attention": dist.ContextParallel()}
+    model, optimizer = dist.parallelize(model, adamw(model), line("sep"), {"cp_config": {"parallelize_plan": plan}})
+    dist_model = dist.to_static(model, loader := loader_of(task, TWO), task.loss, optimizer)
+    assert_trains_as_one_device(task, dist_model, loader, TWO)
+    assert "all_to_all_parts" in {op.kind for op in layout_of(dist_model).ops}
+
+
+@case(2)
+def stacks_that_are_sharded_along_ep_get_their_tokens():
+    task = mixtures.task("gathering", stacked=True, blocks=1)
+    model = task.build()
+    for name, param in model.named_parameters():
+        dist.shard_tensor(param, line("ep"), [ROWS if mixtures.is_experts(name) else WHOLE])
+    dist_model = dist.to_static(model, loader := loader_of(task, TWO), task.loss, adamw(model))
+    assert_trains_as_one_device(task, dist_model, loader, TWO)
+    assert "all_to_all" in {op.kind for op in layout_of(dist_model).ops}
 
 
 @case(2)

@@ -14,6 +14,13 @@ def test_ranks_count_along_mp_first_then_a_new_axis_then_pp_then_dp():
     assert [mesh.rank({axis: mesh.index(rank, axis) for axis in mesh.shape}) for rank in range(120)] == [*range(120)]
 
 
+def test_experts_are_spread_over_neighbours_along_dp_and_copied_over_the_rest_and_cp():
+    mesh = Mesh(dp=4, cp=2, mp=2, ep=2)
+    lines = {axis: list(mesh.line(1, axis)) for axis in ("cp", "ep", "edp", "dp_cp")}
+    assert lines == {"cp": [1, 3], "ep": [1, 5], "edp": [1, 3, 9, 11], "dp_cp": [*range(1, 16, 2)]}
+    assert mesh.size == 16 and [mesh.index(rank, "edp") for rank in lines["edp"]] == [0, 1, 2, 3]
+
+
 def test_a_dry_run_shows_and_prices_a_new_axis():
     model, (batch,) = MLP_TASK.build(), MLP_TASK.batches([8])
     with extra_axis.installed():

@@ -54,6 +54,7 @@ ALL = EXAMPLES | {
     "gather": on(lambda x, y: paddle.gather(x, ids(y, 2), 1), (2, 4), (4,)),
     "gather_nd": on(lambda x, y: paddle.gather_nd(x, ids(y, 2)), (4, 4, 2), (4, 2)),
     "take_along_axis": on(lambda x, y: paddle.take_along_axis(x, ids(y, 2), 0, False), (4, 4), (4, 4)),
+    "linear_v2": on(lambda x, w, b: paddle._C_ops.linear_v2(x, w, b, False), (2, 4, 4), (4, 4), (4,)),
     "regrouped": on(lambda x: x.reshape([4, 6]), (6, 4)),
     "exact_squeeze": Example(lambda x: x.unsqueeze(1).squeeze(1)),
 }
@@ -178,8 +179,8 @@ def test_slices_of_the_operands_give_slices_or_terms_of_the_result(name):
 
 def test_every_rule_has_an_example():
     shown = {op.kind.removesuffix("_") for name in ALL for op, _ in traced(name) if factors_of(op)}
-    # A load is a copy, which only a layer that writes a buffer makes.
-    assert {kind for kind, row in TABLE.items() if row.factors} - shown == {"load"}
+    # No call of Paddle's makes a primitive, so the tests of the passes that do show their rules.
+    assert {kind for kind, row in TABLE.items() if row.factors and Trait.PRIMITIVE not in row.traits} <= shown
 
 
 def test_every_row_names_an_op():

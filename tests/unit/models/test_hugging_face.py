@@ -19,6 +19,9 @@ def config(family, *sizes, **others):
 
 
 TINY = config("llama", 256, 16, 24, 2, 4, 2)
+TWO_OF_EIGHT = {"num_local_experts": 8, "num_experts_per_tok": 2}
+QWEN_EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "head_dim": 128}
+DEEPSEEK_EXPERTS = {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
 
 
 @pytest.fixture
@@ -45,8 +48,12 @@ def count(path):
         (config("mistral", 32000, 4096, 14336, 32, 32), 7_241_732_096),
         (config("qwen2", 152064, 3584, 18944, 28, 28, 4), 7_615_616_512),
         (config("qwen3", 151936, 1024, 3072, 28, 16, 8, tie_word_embeddings=True), 596_049_920),
+        (config("mixtral", 32000, 4096, 14336, 32, 32, **TWO_OF_EIGHT), 46_702_792_704),
+        (config("qwen3_moe", 151936, 2048, 6144, 48, 32, **QWEN_EXPERTS), 30_532_122_624),
+        # Without the routers' biases, which are not trained, and the layer that predicts a second token.
+        (config("deepseek_v3", 129280, 7168, 18432, 61, 128, **DEEPSEEK_EXPERTS), 671_026_404_352),
     ],
-    ids=["Llama-2-7B", "Llama-3-8B", "SmolLM2-135M", "Mistral-7B", "Qwen2.5-7B", "Qwen3-0.6B"],
+    ids="Llama-2-7B Llama-3-8B SmolLM2-135M Mistral-7B Qwen2.5-7B Qwen3-0.6B Mixtral Qwen3-30B DeepSeek-V3".split(),
 )
 def test_the_model_has_as_many_parameters_as_the_real_one(write, fields, published):
     assert count(write(fields)) == published
@@ -95,7 +102,10 @@ def test_fields_without_effect_are_noted_in_either_spelling(write):
     [
         (TINY | {"model_type": "gemma2"}, r':2: model_type: "gemma2" is not supported, only llama, .*--script'),
         (TINY | {"model_type": ["llama"]}, r":2: model_type: .* is not supported"),
-        (TINY | {"model_type": "qwen3_moe", "num_experts": 128}, r":9: num_experts: mixtures .*--script"),
+        (TINY | {"num_experts": 128}, r":9: num_experts: a llama has no experts; set model_type .*--script"),
+        (TINY | {"model_type": "mixtral"}, r": num_local_experts: required; set it"),
+        (TINY | TWO_OF_EIGHT | {"model_type": "mixtral", "num_local_experts": 1}, r":10: num_experts_per_tok: 2 is"),
+        (TINY | TWO_OF_EIGHT | {"model_type": "mixtral", "num_local_experts": 10**9}, r":9: .* above the limit"),
         ({"vocab": 3}, r": model_type: required; .*set one of llama"),
         (config("llama", 256, 16), r": intermediate_size: required; set it"),
         (TINY | {"hidden_size": None}, r":4: hidden_size: expected an integer"),

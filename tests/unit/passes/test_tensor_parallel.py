@@ -133,7 +133,9 @@ def test_every_rule_has_an_example():
     graph = LayerModel(RULES_TASK.build(), None).trace("predict", [Spec((1, 1), "float32")])
     ruled = {kind for kind, row in TABLE.items() if row.factors and Trait.REPLICATED not in row.traits}
     # A CPU writes these out before it splits them, so test_ops.py and test_gpu_models.py check their rules.
-    assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == formulas.KINDS
+    of_gpus = formulas.KINDS | {"linear_v2"}
+    with_ep_or_cp = {"chosen", "own_part", "all_gather_parts", "all_to_all_parts", "zero_padding"}
+    assert ruled - {op.kind for op in graph.ops if len(op.scope) > 1} == of_gpus | with_ep_or_cp
 
 
 @pytest.mark.parametrize("strategy", [MP, MP | OPTIMIZED, SP], ids=["plain", "optimized", "sp"])

@@ -8,6 +8,7 @@ import re
 from functools import cache
 from typing import NamedTuple, get_origin
 
+import mixtures
 import pytest
 from effects import (
     DROPPING,
@@ -108,6 +109,8 @@ MP, PP = {"mesh.mp": 2}, {"mesh.pp": 2, "pipeline.accumulate_steps": 4}
 given(world_sizes, {}, "mesh", dp=2)
 given(TWO_RANKS, {}, "mesh", mp=2, pp=2, sp=NoEffect(True, "mesh.mp is 1"))
 given(GPT_ON_TWO, MP, "mesh", sp=True)
+given(GPT_ON_TWO, {}, "mesh", cp=2)
+given(Compiled(mixtures.task("annotated", stacked=True, blocks=1), 2), {}, "mesh", ep=2)
 TENSOR_PARALLEL = {
     "mp_optimization__allreduce_matmul_grad_overlapping": True,
     "mp_optimization__replace_with_c_embedding": True,

@@ -63,7 +63,7 @@ def test_a_section_answers_as_paddles_does():
 def test_defaults_of_the_added_sections():
     strategy = Strategy()
     assert strategy.timeout == 1800
-    assert strategy.mesh.to_dict() == {"dp": None, "mp": 1, "pp": None, "sp": False}
+    assert strategy.mesh.to_dict() == {"dp": None, "mp": 1, "pp": None, "ep": 1, "cp": 1, "sp": False}
     assert (strategy.offload.param.buffer_count, strategy.offload.optimizer.buffer_count) == (5, 4)
     techniques = strategy.compression_training
     assert techniques.weight_quantization.shared_parameters.schedule_offset == 0

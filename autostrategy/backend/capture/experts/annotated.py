@@ -29,8 +29,9 @@ def is_spreading() -> bool:
 def traced(function: Callable[..., Any], rows: Any, indices: Any, stacks: Sequence[Any]) -> Any:
     program = _programs[-1]
     with marks.marking(ROUTED, str(marks.last_op_id())):
+        chosen = program.lifted(paddle.unsqueeze(indices, -1))  # first, as the tokens are sent by it
         with marks.marking(FIRST_EXPERT, ""):
             firsts = [stack[0] for stack in stacks]
-        found, chosen = program.lifted(function(rows, *firsts)), program.lifted(paddle.unsqueeze(indices, -1))
+        found = program.lifted(function(rows, *firsts))
         program.emit(CHOSEN, [found, chosen], [result := found.like()], "", experts=stacks[0].shape[0])
     return program.declared(result, None, found in program.lifter.carrying)
