@@ -3,6 +3,7 @@
 python benchmarks/planner.py accuracy [MODEL…]   # predicted against measured time and memory, on 1 and 2 ranks
 python benchmarks/planner.py sweep [MODEL…]      # the planner's pick against every layout of 2 ranks
 python benchmarks/planner.py large               # plans for GPT-3 on A100s, beside the customary layout
+python benchmarks/planner.py recent              # plans for DeepSeek-V3, and for a Llama at 256k tokens, on H100s
 
 Strategies take turns, and the median turn counts. Memory is the allocator's peak on the fullest rank.
 """
@@ -35,6 +36,11 @@ FUSED = {"fused_passes.enable": True}
 RECOMPUTE = {"recompute.enable": True}
 MP = {"mesh.mp": 2}
 FINALISTS, FINAL_TURNS = 3, 9
+AMP = {"amp.enable": True, "amp.dtype": "bfloat16", "amp.level": "o2"}
+SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads".split()
+LLAMA_8B = dict(zip(SIZES, ("llama", 128256, 4096, 14336, 32, 32)), num_key_value_heads=8)
+DEEPSEEK_V3 = dict(zip(SIZES, ("deepseek_v3", 129280, 7168, 18432, 61, 128)))
+DEEPSEEK_V3 |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 2048}
 
 
 def merged(steps):
@@ -210,16 +216,15 @@ def report_sweep(models):
 
 
 def report_large():
-    amp = {"amp.enable": True, "amp.dtype": "bfloat16", "amp.level": "o2"}
     vocabulary = {f"mp_optimization.replace_with_{name}": True for name in ("c_embedding", "parallel_cross_entropy")}
     by_hand = (
         {"mesh.mp": 8, "mesh.pp": 16, "pipeline.accumulate_steps": 64} | RECOMPUTE | FUSED | sharded(0) | vocabulary
     )
     largest = ["--model=gpt3-175b", "--world-size=1024"]
     for command, fields, options in (
-        ("plan", amp, ["--model=gpt3-6.7b", "--world-size=16", "--memory=32GiB"]),
-        ("plan", amp, largest),
-        ("dry-run", amp | by_hand, [*largest, "--json"]),
+        ("plan", AMP, ["--model=gpt3-6.7b", "--world-size=16", "--memory=32GiB"]),
+        ("plan", AMP, largest),
+        ("dry-run", AMP | by_hand, [*largest, "--json"]),
     ):
         with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
             print(strategy_of(fields).to_yaml(), file=file, flush=True)
@@ -233,16 +238,30 @@ def report_large():
             print(f"by hand: {report['seconds']:.2f} s an update, and a peak of {peak / 2**30:.1f} GiB")
 
 
+def report_recent():
+    for config, options in (
+        (DEEPSEEK_V3, "--world-size=2048 --batch-size=15360 --seq-len=4096"),
+        (LLAMA_8B, "--world-size=8 --batch-size=1 --seq-len=262144 --memory=96GB"),
+    ):
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(config))
+            fields = (f"--set={field}={json.dumps(value)}" for field, value in AMP.items())
+            line = ["-m", "autostrategy", "plan", f"--model={folder}", "--cluster=h100", *options.split(), *fields]
+            start = time.perf_counter()
+            subprocess.run([sys.executable, *line], check=True, timeout=1800)
+            print(f"planned in {time.perf_counter() - start:.0f} s\n", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("task", choices=("accuracy", "sweep", "large"))
+    parser.add_argument("task", choices=("accuracy", "sweep", "large", "recent"))
     parser.add_argument("models", nargs="*")
     for flag in ("--plain", "--fused"):
         parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--out", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if args.task == "large":
-        return report_large()
+    if args.task in ("large", "recent"):
+        return report_large() if args.task == "large" else report_recent()
     models = args.models or ["gpt-tiny", "mlp", "llama-tiny"][: 3 if args.task == "accuracy" else 2]
     if args.out:
         if args.task == "accuracy":

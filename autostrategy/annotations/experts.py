@@ -34,7 +34,8 @@ def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *
         places = paddle.nonzero(chosen == number).flatten()
         own = paddle.gather(rows, places)
         own = experts(own, *parts[number]) if stacks else experts[number](own)  # type: ignore[operator,index]
-        total = paddle.zeros([rows.shape[0], own.shape[-1]], own.dtype) if total is None else total
+        if total is None:  # the number of rows may be open
+            total = paddle.zeros_like(rows[:, :1], own.dtype).tile([1, own.shape[-1]])
         total = paddle.index_add(total, places, 0, own)
     assert total is not None
     return total.reshape([*indices.shape, total.shape[-1]])

@@ -37,6 +37,7 @@ TASK = Task(lambda: nn.Sequential(nn.Linear(784, 8), nn.ReLU(), nn.Linear(8, 5))
 # Shallow or narrow models under the bundled names, so that the commands run as they are written.
 SMALL_MODELS = {
     "gpt-tiny": replace(MODELS["gpt-tiny"], width=32, layers=2, batch_size=8, seq_len=8),
+    "moe-tiny": replace(MODELS["moe-tiny"], layers=1),
     "gpt2": replace(MODELS["gpt2"], layers=2),
     "gpt3-175b": replace(MODELS["gpt3-175b"], layers=5),
     "resnet18": replace(MODELS["mlp"], width=8, layers=2),
@@ -96,8 +97,8 @@ def test_a_block_is_of_a_kind_that_is_tested_or_is_output(snippet):
 @each_of(blocks("yaml"))
 def test_a_strategy_loads_and_compiles(snippet, reader, command):
     Path("block.yaml").write_text(snippet.text)
-    ranks = max(fewest_ranks(auto.Strategy("block.yaml")), 2)
-    model = "gpt-tiny" if ranks <= 8 else "gpt3-175b"
+    ranks = max(fewest_ranks(strategy := auto.Strategy("block.yaml")), 2)
+    model = "moe-tiny" if strategy.mesh.ep > 1 else "gpt-tiny" if ranks <= 8 else "gpt3-175b"
     report = json.loads(command("dry-run", "block.yaml", "--world-size", ranks, "--model", model, "--json"))
     assert report["ranks"][0]["peak_bytes"] > 0
 

@@ -31,12 +31,12 @@ def test_a_rank_does_its_share_of_the_products_and_blocks_stay_whole(shared, exc
 def test_a_dry_run_shows_and_prices_the_exchanges():
     task, fields = llama(), {"mesh": {"cp": 2}, "planner": {"cluster": cluster()}}
     engine, (batch,) = engine_for(task, fields), task.batches([2])
-    assert 'axis="cp"' in engine.dry_run(*batch, world_size=2)
+    assert "all_to_all_parts(" in engine.dry_run(*batch, world_size=2)
     weights = sum(4 * param.size for param in task.build().parameters())
     heads = 2 * 2 * 4 * (4 * 2 * 256 * 32) / 4  # blocks, directions and tensors; of its half, a rank sends half
     assert engine.cost(*batch, world_size=2).ranks[0]["sent_bytes"] == pytest.approx(weights + heads, rel=0.02)
 
 
 def test_the_planner_splits_a_single_long_sequence():
-    best = searched(llama(), 2, {"mesh": {"mp": 1}}, samples=1)[1][0]
+    best = searched(llama(length=8192), 2, {"mesh": {"mp": 1}}, samples=1, memory="64GiB")[1][0]
     assert best.mesh.cp == 2

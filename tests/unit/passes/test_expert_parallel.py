@@ -37,7 +37,7 @@ def test_blocks_stay_whole_for_recompute_and_pipelines():
 def test_a_dry_run_shows_the_ranks_own_experts():
     listed = task("gathering", blocks=1)
     text = engine_for(listed, EP2).dry_run(*listed.batches([8])[0], world_size=2, rank=1)
-    assert "with ep=2" in text and 'axis="ep"' in text
+    assert "(dp=1, mp=0, pp=0, ep=1)" in text and text.count("= all_to_all(") == 4
     assert [number for number in range(4) if f"experts.{number}.up.weight" in text] == [2, 3]
 
 
