@@ -32,7 +32,11 @@ def earlier_form(graph: Graph, value: Value, layout: Dealt | None) -> tuple[Op, 
         return None
     way = layout and way_through(op, len(operands(op)), layout)
     is_able = layout is None or (way and way.layouts[0])
-    return (op, way) if is_able and op.args[0].is_static and op.args[0].nbytes <= value.nbytes else None
+    if not is_able or not op.args[0].is_static:
+        return None
+    # A cast to low precision may follow a repeat that has made the tensor larger still.
+    source = _sent_form(graph, op.args[0], way and way.layouts[0]) if op.kind == "cast" else op.args[0]
+    return (op, way) if source.nbytes <= value.nbytes else None
 
 
 def _sent_form(graph: Graph, value: Value, layout: Dealt | None) -> Value:

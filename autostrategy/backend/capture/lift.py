@@ -14,12 +14,17 @@ from autostrategy.graph import Const, Meta, Op, Value
 from autostrategy.graph.annotation import ANNOTATION, SHARD
 from autostrategy.graph.dtypes import ITEMSIZE
 from autostrategy.graph.ir import DETACH, LOAD, STORE, Call, flatten
-from autostrategy.graph.ops import TABLE
+from autostrategy.graph.ops import TABLE, Trait
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _CONTROL = re.compile(r"^[^#]*\b(if|elif|while|for|cond|while_loop)\b")
 _LONGEST_BODY = 30
 _SKIPPED = ("builtin.shadow_output", "builtin.set_parameter", "pd_op.fetch")
+
+
+def _reads_host_state(op: Any) -> bool:
+    kind, suffix, _ = op.name().split(".", 1)[1].rpartition("_grad")
+    return bool(suffix) and kind in TABLE and Trait.HOST_STATE in TABLE[kind].traits
 
 
 def source_line(op: Any) -> str:
@@ -132,6 +137,8 @@ class Lifter:
         outs = tuple(self._result(op, result) for result in op.results())
         if kind in TABLE and (scratch := TABLE[kind].scratch):  # as bytes, so that nothing casts them
             outs = tuple(out.like(dtype="uint8") if index in scratch else out for index, out in enumerate(outs))
+        if kind == "full" and any(map(_reads_host_state, op.result(0).all_used_ops())):
+            outs = (outs[0].like(on_host=True),)  # or a cut between the two would move it to the device
         if kind == "assign_out_" and self._scope:  # a copy, which later readers of the target get
             template = copy_template()
             self.ops.append(Op("assign", args[:1], outs, template.attrs, template, **place))

@@ -40,3 +40,9 @@ def test_a_dry_run_shows_and_prices_the_exchanges():
 def test_the_planner_splits_a_single_long_sequence():
     best = searched(llama(length=8192), 2, {"mesh": {"mp": 1}}, samples=1, memory="64GiB")[1][0]
     assert best.mesh.cp == 2
+
+
+def test_shared_keys_are_gathered_before_they_are_repeated_under_amp():
+    graph = dry(llama(1), {"mesh": {"cp": 2}, "amp": {"enable": True, "level": "o2"}}, 2, "gpu").plan(0).graph
+    gathered = [op.result for op in forward_ops(graph) if op.kind == "all_gather_parts" and "attn" in op.layer]
+    assert [value.numel for value in gathered] == [8 * 256 * 4] * 4
