@@ -89,7 +89,7 @@ class GlooTransport:
             for start in range(0, longest, room):
                 dealt = np.empty((self._size, min(room, longest - start)), np.uint8)
                 for member, part in enumerate(leaving if root == self._rank else ()):
-                    piece = part[start : start + room]
+                    piece = part[start : start + room * (member != root)]  # its own part stays, and may be longer
                     dealt[member, : piece.size] = piece
                 own = np.empty_like(dealt[0])
                 self._group.scatter_tensor(_message(own), _message(dealt.reshape(-1)), root, True)
