@@ -38,7 +38,7 @@ def entries_of(source: Source, model: Model, optimizer: Optimizer | None, rank: 
 
 def _has_first_copy(source: Source, rank: int, name: str) -> bool:
     if isinstance(source, State) and name in source.bucket_of:
-        return source.has_first_copy(name) and source.axes.index(source.bucket_of[name].reduced_over[0]) == 0
+        return source.steps_first(name)
     return rank == 0
 
 

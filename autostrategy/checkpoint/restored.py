@@ -10,6 +10,7 @@ from autostrategy.backend.state.weights import EagerWeight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.graph.dtypes import LOW_PRECISION
+from autostrategy.graph.storage import EMA
 from autostrategy.runtime.state.sources import Counters, Source, Unplaced
 
 
@@ -55,9 +56,8 @@ class Restored(Unplaced):
 
     def moments(self, name: str) -> tuple[str, ...]:
         hyper = self._optimizer.hyperparams.get(name) if self._optimizer else None
-        if hyper is None or not self._has(name):
-            return ()
-        return tuple(slot for slot in hyper.moments if slot in self._checkpoint.slots(name))
+        wanted = (*(hyper.moments if hyper else ()), *[EMA] * (EMA in self.counters.metadata))
+        return tuple(slot for slot in wanted if self._has(name) and slot in self._checkpoint.slots(name))
 
     def contents(self) -> Iterator[tuple[str, str, str, tuple[int, ...]]]:
         assert isinstance(self._rest, Unplaced)

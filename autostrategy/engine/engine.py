@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,8 @@ from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
-from autostrategy.engine import dry_run_text, offload, script
+from autostrategy.engine import dry_run_text, offload, script, weight_blocks
+from autostrategy.engine import gradients as parts
 from autostrategy.engine.data.batches import Batches
 from autostrategy.engine.data.shares import SharedBatches
 from autostrategy.engine.dry_run import DryRun
@@ -70,6 +72,23 @@ class Engine:
         """One update from one global batch. Returns the global loss."""
         self._need_model()
         return self._runner.step(self._runner.batch(inputs, labels))
+
+    def backward(self, inputs: Any, labels: Any = None) -> float:
+        """The first half of `step`. Its gradients add to those that no update has used yet. Returns the loss."""
+        self._need_model()
+        return self._runner.backward(self._runner.batch(inputs, labels))
+
+    def gradients(self) -> dict[str, np.ndarray]:
+        """Copies of the whole gradients, unscaled and not yet clipped. Every rank must call it."""
+        return parts.gradients(self._session)
+
+    def update(self, gradients: Mapping[str, Any] | None = None) -> None:
+        """The second half of `step`, which uses the gradients up. Any that are given replace those of `backward`."""
+        parts.update(self._session, gradients)
+
+    def clear_grad(self) -> None:
+        """Drop the gradients of `backward` without an update."""
+        self._session.waiting = None
 
     def dry_run(
         self,
@@ -195,6 +214,14 @@ class Engine:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of the whole weights. Every rank must call it."""
         return self._session.state_dict()
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        """Within, the model is plain Paddle, and what is written to its weights is kept. Every rank must enter."""
+        return weight_blocks.whole_weights(self._session)
+
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """Within, the moving averages stand in for the weights. Every rank must enter."""
+        return weight_blocks.ema_weights(self._session)
 
     def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
         """Write a checkpoint into the folder `path`. Every rank must call it.
@@ -371,7 +398,7 @@ class Engine:
     @property
     def _optimizer(self) -> Any:
         """Paddle's callbacks look for it under this name."""
-        return self.optimizer
+        return self.optimizer[0] if isinstance(self.optimizer, list | tuple) else self.optimizer
 
     def _batches(
         self, dataset: Any, split: int | None, size: int | None, collate_fn: Any, steps: int | None

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from autostrategy.backend import modes
 from autostrategy.engine.session import Session
-from autostrategy.errors import StrategyError
+from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph.storage import Offload
 from autostrategy.runtime.state.buckets import BucketState
 
@@ -22,6 +22,9 @@ def offload_states(
     nvme_path: str | os.PathLike[str] | None,
 ) -> None:
     kinds = _kinds(include)
+    session.refuse_within_blocks("offload its states")
+    if session.waiting:
+        raise ModelError("offload_states would drop the gradients of backward(); call update() or clear_grad() first")
     if device not in (None, "cpu", "nvme"):
         raise StrategyError(f"offload_states: device is {device!r}; choose cpu or nvme")
     if session.placed is None:

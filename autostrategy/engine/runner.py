@@ -9,7 +9,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.calling import TERM
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.compiler.batch.denominators import ADDEND, COUNT
-from autostrategy.engine import script
+from autostrategy.engine import gradients, script
 from autostrategy.engine.autotune.choose import settle
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.binding import Binder, by_position
@@ -24,13 +24,18 @@ Logs = dict[str, Any]
 _OWN_LOGS = ("epoch", "step", "lr", "batch_size", "fetches", "outputs")
 
 
-def run_batch(session: Session, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
-    """`Session.run` for a batch of the user's, the first of which may settle the strategy or end a script."""
+def _announce(session: Session, mode: str, batch: Batch) -> None:
+    """The user's first batch may settle the strategy, or end a script."""
     session.model.examples = batch.examples
     eager_loops.forget_data()
     if mode == "train":
         script.before_update(session, batch)
         settle(session, batch)
+
+
+def run_batch(session: Session, mode: str, batch: Batch, outputs: bool = False) -> dict[str, np.ndarray]:
+    """`Session.run` for a batch of the user's."""
+    _announce(session, mode, batch)
     return session.run(mode, batch, outputs)
 
 
@@ -79,6 +84,12 @@ class Runner:
     def step(self, batch: Batch) -> float:
         """One update, without metrics or logs. Returns the loss."""
         results = run_batch(self.session, "train", batch)
+        self.signature.record("train", batch)
+        return float(results["loss"].item())
+
+    def backward(self, batch: Batch) -> float:
+        _announce(self.session, "train", batch)
+        results = gradients.backward(self.session, batch)
         self.signature.record("train", batch)
         return float(results["loss"].item())
 

@@ -15,7 +15,7 @@ from autostrategy.backend import modes, tensors
 from autostrategy.backend.capture.calling import WRITE
 from autostrategy.backend.capture.model import Model
 from autostrategy.backend.lower import executor
-from autostrategy.backend.state.optimizers import Optimizer
+from autostrategy.backend.state.optimizer_list import read_optimizer
 from autostrategy.comm import Group, World, launched, world
 from autostrategy.compiler.batch.divider import RedivideError
 from autostrategy.compiler.compiler import Compiler
@@ -32,12 +32,14 @@ from autostrategy.errors import ModelError
 from autostrategy.graph import Graph
 from autostrategy.runtime.interpreter import Arrays, Interpreter
 from autostrategy.runtime.mesh_groups import MeshGroups
+from autostrategy.runtime.optim import opaque
 from autostrategy.runtime.optim.update import Update
 from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.profiler.trace import Trace
 from autostrategy.runtime.state.restructured import RestructuredSource, rescan
 from autostrategy.runtime.state.sources import ModelSource, Source
 from autostrategy.runtime.state.training_state import State
+from autostrategy.runtime.state.writes import refuse_lost
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
 from autostrategy.runtime.trial import Trial
 from autostrategy.strategy import Strategy
@@ -62,7 +64,7 @@ def _first_rows(batch: Batch, samples: int) -> list[np.ndarray]:
     return batch.rows(0, MicroBatch(0, samples, False, (0, 0)))
 
 
-class _OpenBatch(NamedTuple):
+class OpenBatch(NamedTuple):
     """A batch between its backward pass and its update."""
 
     interpreter: Interpreter
@@ -85,8 +87,9 @@ class Session:
         self.annotated: AnnotatedMesh | None = AnnotatedMesh(given, model)
         self.strategy = self.annotated.completed(given)
         self._held_notes: list[str] = []
-        self.optimizer = None if optimizer is None else Optimizer(optimizer, model.weights, model.adopt)
+        self.optimizer = None if optimizer is None else read_optimizer(optimizer, model.weights, model.adopt)
         self.grad_norm: float | None = None
+        self.wants_grad_norm = False  # also where nothing clips by it
         self.samples = 0  # in the last batch, over all ranks
         self.skipped = False  # whether the last update overflowed
         self._plan: Plan | None = None
@@ -94,7 +97,10 @@ class Session:
         self._source: Source | None = None
         self._has_trained = False
         self._batches = 0
-        self._open: _OpenBatch | None = None
+        self._open: OpenBatch | None = None
+        self.waiting: OpenBatch | None = None  # the last one of `backward`, until its gradients are used or cleared
+        self.is_lent = False  # within whole_weights()
+        self.is_averaged = False  # within ema_weights()
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
@@ -182,7 +188,9 @@ class Session:
 
     def restore(self, source: Source) -> None:
         """Go on from other state."""
+        self.refuse_within_blocks("load")
         self._drop_open_batch()
+        self.waiting = None
         if self.placed and self.placed.half_updated:
             self.placed.offload_store.close()  # the disk may have no room for both
         if self.optimizer:
@@ -191,6 +199,15 @@ class Session:
         self._source = source
         if self.compiler.layout is not None:
             self.state()
+
+    def swap_source(self, source: Source) -> None:
+        """Read other weights for a while. The caller keeps the training state, and swaps it back."""
+        self._source = source
+
+    def refuse_within_blocks(self, action: str) -> None:
+        if self.is_lent or self.is_averaged:
+            block = "whole_weights" if self.is_lent else "ema_weights"
+            raise ModelError(f"the engine cannot {action} within `with engine.{block}():`; do it after the block")
 
     def state(self) -> State:
         """The state, placed as the compiled plans expect it."""
@@ -201,6 +218,8 @@ class Session:
             axes = MeshGroups(self.axes.world, layout.storage.axes_in(self.axes.mesh))
             rank_checks.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
+            if self.optimizer and not self.is_averaged:
+                opaque.hand_over(source, self.optimizer)
         return source
 
     def _shares(self, batch: Batch) -> list[int]:
@@ -292,6 +311,10 @@ class Session:
 
     def forward_backward(self, batch: Batch, mode: str = "train", outputs: bool = False) -> None:
         """Compute a batch's gradients, in place of any that no update has used. Other modes only run forward."""
+        if mode == "train":
+            self.refuse_within_blocks("train")
+            if self.waiting:
+                raise ModelError("the gradients of backward() are still waiting; call update() or clear_grad() first")
         self._drop_open_batch()
         with modes.eager():
             if mode == "train" and not self._has_trained:
@@ -299,6 +322,7 @@ class Session:
                 self._note_what_is_left_behind()
             rank_checks.same_batch(self.axes, batch, is_global=self.strategy.split_data and batch.is_whole)
             self.catch_up()
+            self.check_model_has_values()
             self._batches += 1
             if not any(self._attempt(batch, mode, outputs) for _ in range(_MOST_ATTEMPTS)):
                 raise ModelError(
@@ -337,7 +361,7 @@ class Session:
             if assumes := plans[0].graph.assumes:
                 assumes.apply_writes()
             self._write_weights(plans[0], interpreter, state)
-            self._open = _OpenBatch(interpreter, state, update, scope.pop_all())
+            self._open = OpenBatch(interpreter, state, update, scope.pop_all())
         return True
 
     def _write_weights(self, plan: Plan, interpreter: Interpreter, state: State) -> None:
@@ -350,11 +374,19 @@ class Session:
             state.catch_up()
             state.writes.compare()
 
-    def update(self) -> dict[str, np.ndarray]:
-        """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""
+    def take_batch(self) -> OpenBatch:
+        """That of `forward_backward`, which the caller then ends."""
         if self._open is None:
             raise RuntimeError("there are no gradients to apply; each update needs a forward_backward before it")
-        (interpreter, state, update, scope), self._open = self._open, None
+        batch, self._open = self._open, None
+        return batch
+
+    def update(self) -> dict[str, np.ndarray]:
+        """End the batch of `forward_backward`: apply its gradients, if it has any, and return its outputs."""
+        return self.finish(self.take_batch())
+
+    def finish(self, batch: OpenBatch) -> dict[str, np.ndarray]:
+        interpreter, state, update, scope = batch
         with modes.eager():
             with scope:
                 interpreter.update()
@@ -366,6 +398,8 @@ class Session:
                     hook(state, self.compiler.context, update.skipped)
                 state.writes.settle()
                 self.grad_norm, self.skipped = update.grad_norm, update.skipped
+                if self.grad_norm is None and self.wants_grad_norm:
+                    self.grad_norm = update.total_norm
             if self._trace is not None:
                 self._extend(self._trace)
             return results
@@ -377,12 +411,21 @@ class Session:
 
     def catch_up(self) -> None:
         """Take over what the user has written since the last batch. Every rank must call it."""
+        if self.is_lent:
+            self.refuse_within_blocks("be used")
         self._follow_structure()
         if self.placed and not self.placed.half_updated:
             with modes.eager():
                 self.placed.catch_up()
                 self.placed.writes.compare()
                 self._take_loaded_moments(self.placed)
+
+    def check_model_has_values(self) -> None:
+        """Every rank must call it, as another engine's pipeline has released other weights on each."""
+        if type(self.source) is ModelSource:
+            lost = [name for name, weight in self.model.weights.items() if weight.is_lost][:1]
+            ranks = self.axes.group("world").exchange(lost, "the check of the model's weights")
+            refuse_lost(name for names in ranks for name in names)
 
     def _follow_structure(self) -> None:
         if self.model.follow_assignments():
@@ -394,6 +437,8 @@ class Session:
             else:
                 if self.placed:
                     self.placed.catch_up()
+                if self.placed and self.optimizer:
+                    opaque.hand_over(self.placed, self.optimizer, to_all=True)
                 self._source = RestructuredSource(self.source, self.model, self.optimizer, self.axes.world)
         vars(self).pop("compiler", None)
 
@@ -407,12 +452,13 @@ class Session:
             return
         hyperparams = self.optimizer.hyperparams
         is_fresh = self.source.counters.updates == 0 and any(hyper.moments for hyper in hyperparams.values())
-        if is_fresh and self.optimizer.user in _used_optimizers:
+        users = [member.user for member in self.optimizer.members]
+        if is_fresh and not _used_optimizers.isdisjoint(users):
             self.note(
                 f"this {self.optimizer.name} has its moments in an earlier engine, and starts here without them; "
                 "to carry them over, save() from that engine and load() into this one"
             )
-        _used_optimizers.add(self.optimizer.user)
+        _used_optimizers.update(users)
         if any(hyper.moments for hyper in hyperparams.values()):
             # Not a method, or the optimizer would keep this session alive.
             self.optimizer.watch_exports(cache(partial(_log.warning, "autostrategy: %s", _NOT_IN_OPTIMIZER)))
@@ -432,6 +478,7 @@ class Session:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         self.catch_up()
+        self.check_model_has_values()
         names = set(self.compiler.model.keys.values())  # its passes may drop weights
         arrays = {name: self.whole(name) for name in list(self.model.weights) if name in names}
         return {key: arrays[name] for key, name in self.model.keys.items()}

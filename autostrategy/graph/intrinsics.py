@@ -48,3 +48,4 @@ class Intrinsic(Enum):
     LAMB_TRUST = auto()
     UPDATE = auto()
     OPTIMIZER_STEP = auto()
+    AVERAGE_WEIGHTS = auto()

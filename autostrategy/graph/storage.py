@@ -13,6 +13,7 @@ from autostrategy.graph.mesh import DATA, EXPERT_DATA, EXPERT_REPLICA, EXPERT_SH
 
 TILE = 1 << 20  # the most elements that the optimizer works on at once
 SLOT_KINDS = ("param", "grad", "master", "moment")
+EMA = "ema"  # the slot of a weight's moving average, which lies among its moments
 
 
 def slot_kind(slot: str) -> str:
@@ -29,6 +30,15 @@ class LossScaling:
     shrink_after: int = 2
     growth: float = 2.0
     shrink: float = 0.8
+
+
+@dataclass(frozen=True)
+class Averaging:
+    """The moving average of the weights."""
+
+    decay: float
+    decay_type: str
+    excluded: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -71,6 +81,7 @@ class StorageConfig:
     masters: bool = False  # low-precision weights have a float32 copy that the optimizer updates
     master_grads: bool = False  # and their gradients accumulate in float32
     scaling: LossScaling | None = None  # without it a non-finite gradient is an error
+    averaging: Averaging | None = None
     offload_params: Offload | None = None
     offload_state: Offload | None = None  # sharded gradients go with it, as only the optimizer reads them
 
@@ -129,6 +140,7 @@ class Bucket:
     trainable: bool
     moments: tuple[str, ...] = ()
     reduced_over: tuple[str, ...] = (DATA,)  # the axes along which ranks hold terms of its gradients
+    optimizer: str = ""  # the kind that updates it. One of kind "other" gets each weight whole, on one rank.
 
     @property
     def has_experts(self) -> bool:

@@ -13,9 +13,11 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.compiler.micro_batches import MicroBatch
 from autostrategy.compiler.plan import Plan
 from autostrategy.compiler.rounds import Round
-from autostrategy.graph import Value
+from autostrategy.graph import Op, Value
 from autostrategy.graph.mesh import PIPELINE
 from autostrategy.graph.primitives.batch import POST, SCALE_GRADIENTS
+from autostrategy.graph.primitives.buckets import AVERAGE_BUFFERS
+from autostrategy.graph.primitives.optimizer import GRADIENT_NORMS
 from autostrategy.runtime import routines
 from autostrategy.runtime.context import ExecutionContext
 from autostrategy.runtime.optim.update import Update
@@ -68,6 +70,8 @@ class Interpreter:
         self._running, self._reports, self._training = self._all, True, False  # of the current round
         self._frames: dict[tuple[int, int], Frame] = {}
         self._mail: dict[tuple[str, int, int], list[Tensor]] = {}  # by the role and chunk that will take it
+        self._left: Sequence[Op] = plans[0].update(self._axes.stage)
+        self._last_frame = Frame(plans[0].graph, self._all[-1][1])
 
     def forward_backward(self) -> None:
         """The schedule's actions, which outside training are forward passes alone."""
@@ -104,14 +108,22 @@ class Interpreter:
             if ops := [ctx.sized(op.attrs["_of"]) for op in posts]:
                 self._whole.join(ops, group, is_alike=is_once)
 
+    def reduce(self) -> None:
+        """Of the ops of the update, run now those that join the ranks' gradients and buffers."""
+        norms = next(index for index, op in enumerate(self._left) if op.kind == GRADIENT_NORMS.kind)
+        self._run([op for index, op in enumerate(self._left) if index < norms or op.impl is AVERAGE_BUFFERS])
+
     def update(self) -> None:
         """The optimizer's ops, from the gradients that `forward_backward` left."""
+        self._run(self._left)
+
+    def _run(self, ops: Sequence[Op]) -> None:
         self._outputs.start()  # so that the loss is read back with the gradients' norms
-        plan = self._all[0][0]
-        frame = Frame(plan.graph, self._all[-1][1])
-        for op in plan.update(self._axes.stage):
+        taken = set(ops)
+        self._left = [op for op in self._left if op not in taken]
+        for op in ops:
             with self._profiler.traced(op.kind, bucket=op.attrs.get("bucket")):
-                routines.run_primitive(op, frame)
+                routines.run_primitive(op, self._last_frame)
 
     def outputs(self) -> dict[str, np.ndarray]:
         """Those of the whole batch. Every rank must ask."""

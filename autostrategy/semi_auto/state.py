@@ -125,10 +125,7 @@ def _own_state(session: Session, name: str) -> Iterator[tuple[Slot, Tensor]]:
     """What an optimizer that does its own update keeps, which only the ranks of the weight's stage have."""
     assert session.optimizer is not None
     group, placed, what = session.axes.group("world"), session.placed, f"the gather of {name}"
-    if placed and name in placed.bucket_of:
-        is_first = placed.has_first_copy(name) and placed.axes.data_rank == 0
-    else:
-        is_first = group.rank == 0
+    is_first = placed.steps_first(name) if placed and name in placed.bucket_of else group.rank == 0
     own = session.optimizer.own_state(name) if is_first else {}
     slots = group.exchange({slot: tensors.dtype_name(tensor.dtype) for slot, tensor in own.items()}, what)
     for dtypes, arrays in zip(slots, group.gather_arrays([tensors.to_numpy(each) for each in own.values()], what)):

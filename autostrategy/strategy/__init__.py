@@ -3,6 +3,7 @@
 from autostrategy.strategy.compression import CompressionTrainingConfig
 from autostrategy.strategy.execution import (
     AmpConfig,
+    EmaConfig,
     FusedLinearPromotionConfig,
     FusedPassesConfig,
     PlannerConfig,
@@ -30,6 +31,7 @@ __all__ = [
     "CompressionTrainingConfig",
     "DPOptimizationConfig",
     "DatasetConfig",
+    "EmaConfig",
     "FusedLinearPromotionConfig",
     "FusedPassesConfig",
     "GradientMergeConfig",

@@ -95,6 +95,18 @@ class TuningConfig(Section):
             yield "profile_start_step", f"{message} {self.profile_start_step} or more"
 
 
+class EmaConfig(Section):
+    enable: bool = setting(False, "Keep an exponential moving average of the weights.")
+    decay: float = setting(
+        0.9999, "The share of the average that an update keeps, once any warm-up is over.", ge=0, lt=1
+    )
+    decay_type: Literal["constant", "mean", "threshold", "normal", "exponential"] = setting(
+        "constant",
+        "How the average starts: as PaddleClas's, as PaddleSeg's, or in one of PaddleDetection's three ways.",
+    )
+    exclude: list[Pattern] = setting([], "Patterns of weights and buffers that are not averaged.")
+
+
 class ProfilerConfig(Section):
     enable: bool = setting(False, "Count and time the fetches, gathers and swaps of sharded parameters.")
     trace_path: str | None = setting(None, "File to receive a Chrome trace of all ranks.")

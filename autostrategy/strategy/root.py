@@ -16,6 +16,7 @@ from autostrategy.strategy import formats, paddle_object, sources
 from autostrategy.strategy.compression import CompressionTrainingConfig
 from autostrategy.strategy.execution import (
     AmpConfig,
+    EmaConfig,
     FusedLinearPromotionConfig,
     FusedPassesConfig,
     PlannerConfig,
@@ -91,6 +92,7 @@ class Strategy(Section):
     dp_optimization: DPOptimizationConfig = subsection(DPOptimizationConfig, "Data-parallel traffic.")
     mp_optimization: MPOptimizationConfig = subsection(MPOptimizationConfig, "Tensor-parallel traffic.")
     sp_optimization: SPOptimizationConfig = subsection(SPOptimizationConfig, "Sequence-parallel traffic.")
+    ema: EmaConfig = subsection(EmaConfig, "A moving average of the weights, for evaluation and export.")
     qat: QATConfig = subsection(QATConfig, "Quantization-aware training.")
     compression_training: CompressionTrainingConfig = subsection(
         CompressionTrainingConfig, "Quantization, pruning and layer reduction on a schedule."

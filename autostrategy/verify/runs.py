@@ -65,6 +65,8 @@ class Runs:
     @classmethod
     def of_first_rank(cls, given: Session, batch: Batch) -> "Runs":
         """Every rank takes rank 0's weights and batch, so a script needs no seed."""
+        if given.optimizer and isinstance(given.optimizer.user, list):
+            raise ModelError("verify takes one optimizer, and the script passes a list; verify with each in turn")
         group = given.axes.group("world")
         arrays = gathered_columns(group, batch.arrays if group.rank == 0 else (), "the batch to verify with")[0]
         wholes = ((name, given.source.whole(name)) for name in list(given.model.weights))

@@ -16,6 +16,6 @@ class MasterWeights(Pass):
 
     def apply(self, graph: Graph, context: Context) -> Graph:
         has_low = any(v.is_weight and v.value.dtype in LOW_PRECISION for v in graph.variables.values())
-        if has_low and context.optimizer and asks_for_masters(context.optimizer.user):
+        if has_low and context.optimizer and any(asks_for_masters(each.user) for each in context.optimizer.members):
             return graph.with_storage(masters=True)
         return graph

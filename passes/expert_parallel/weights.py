@@ -48,7 +48,7 @@ class Placement(NamedTuple):
 
 def _check_alike(names: Sequence[str], graph: Graph, context: Context) -> None:
     hyperparams = context.optimizer.hyperparams if context.optimizer else {}
-    kinds = [graph.variables[name].trainable and (hyperparams[name].moments,) for name in names]
+    kinds = [graph.variables[name].trainable and (hyperparams[name].kind, hyperparams[name].moments) for name in names]
     if other := next((name for name, kind in zip(names, kinds) if kind != kinds[0]), None):
         raise StrategyError(
             f"{context.where('mesh.ep')}: {names[0]} and {other} take the same place on their ranks, but are not "

@@ -60,5 +60,9 @@ class ZeroSharding(Pass):
         activations = sum(value.numel for op in graph.ops for value in op.results)
         hardly_felt = min(activations // _FEWEST_BUCKETS, _EFFICIENT_BUCKET)
         numel = min(largest, max(sum(sizes) // (fewest * context.mesh.pp), hardly_felt, _SMALLEST_BUCKET))
+        if config.partition_algor != "use_order":
+            hyperparams = context.optimizer.hyperparams if context.optimizer else {}
+            opaque = {name for name, hyper in hyperparams.items() if hyper.kind == "other"}
+            sizes = [v.value.numel for name, v in graph.variables.items() if v.trainable and name in opaque]
         # Weights that stay whole fill the shards evenly only if a bucket has several for each.
-        return max(numel, 4 * degree * max(sizes)) if config.partition_algor == "use_order" else numel
+        return max(numel, 4 * degree * max(sizes, default=0))

@@ -31,6 +31,8 @@ class Part(NamedTuple):
 
 def fresh(optimizer: Any) -> Any:
     """A copy with the same parameters and settings, a schedule of its own, and no moments yet."""
+    if isinstance(optimizer, list):
+        return list(map(fresh, optimizer))
     twin = copy.copy(optimizer)
     twin._accumulators, twin._accumulators_holder, twin._already_create_accumulator = defaultdict(dict), {}, set()
     twin._master_weights, twin._learning_rate_map = {}, {}

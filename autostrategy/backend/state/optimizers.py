@@ -67,6 +67,7 @@ class ParamHyperparams:
     first_powers: tuple[float, float] = (0.0, 0.0)  # of the betas, in a weight's first update
     lazy: bool = False  # rows that a sparse gradient lacks are left as they are
     densifies: bool = False  # a regularizer gives a sparse gradient every row
+    member: int = 0  # of a list of optimizers, the one that has the weight
 
     @property
     def moments(self) -> tuple[str, ...]:
@@ -94,6 +95,8 @@ def _groups(optimizer: Any) -> list[dict[str, Any]]:
 def parameters_of(optimizer: Any) -> list[Any]:
     if optimizer is None:
         return []
+    if isinstance(optimizer, list | tuple):
+        return [param for member in optimizer for param in parameters_of(member)]
     refuse_sharded(optimizer, "the optimizer")
     if not isinstance(optimizer, paddle.optimizer.Optimizer):
         raise ModelError(f"the optimizer is a {type(optimizer).__name__}; pass one from paddle.optimizer")
@@ -131,10 +134,18 @@ class Optimizer:
         self._likes: dict[str, str] = {}
         self.hyperparams: dict[str, ParamHyperparams] = {}
         self.is_opaque = False
+        self._parked: dict[str, Callable[[], dict[str, Tensor]]] = {}
         self.refresh()
+
+    @property
+    def members(self) -> "list[Optimizer]":
+        """One for each of the user's optimizers."""
+        return [self]
 
     def rescan(self) -> None:
         """The model's weights have been listed anew, and their names may have moved."""
+        for name in list(self._parked):
+            self.set_own_state(name, self.own_state(name))
         self._every = [weight.param for weight in self.weights.values() if weight.is_parameter]
         self._known, self._params = {}, {}
         self.refresh()
@@ -269,6 +280,8 @@ class Optimizer:
 
     def own_state(self, name: str) -> dict[str, Tensor]:
         """What an opaque optimizer keeps for a weight, by slot."""
+        if name in self._parked:
+            return self._parked[name]()
         optimizer, param = self.eager(), self._params[name].name
         waiting = (
             (re.fullmatch(rf"{re.escape(param)}_(.+)_\d+", key), state)
@@ -277,8 +290,17 @@ class Optimizer:
         found = {match[1]: paddle.to_tensor(state) for match, state in waiting if match}
         return found | {slot: states[param] for slot, states in optimizer._accumulators.items() if param in states}
 
+    def has_own_state(self, name: str) -> bool:
+        return name in self._parked or bool(self.own_state(name))
+
+    def park(self, name: str, read: Callable[[], dict[str, Tensor]]) -> None:
+        """Let go of a weight's state. `read` gives it when it is needed."""
+        self.set_own_state(name, {})
+        self._parked[name] = read
+
     def set_own_state(self, name: str, states: Mapping[str, Tensor]) -> None:
         """Replace it. The optimizer starts the slots that `states` lacks afresh."""
+        self._parked.pop(name, None)
         optimizer, param = self.eager(), self._params[name].name
         for key in [key for key in optimizer._accumulators_holder if key.startswith(f"{param}_")]:
             del optimizer._accumulators_holder[key]
@@ -297,6 +319,8 @@ class Optimizer:
         optimizer = self.eager()
         clips = [optimizer._grad_clip, *(group.get("grad_clip") for group in _groups(optimizer))]
         for name, (weight, grad) in updates.items():
+            if name in self._parked:
+                self.set_own_state(name, self.own_state(name))
             tensors.share(self._params[name].get_tensor(), weight)
             if name in rows:
                 self._params[name].grad = _sparse(grad, rows[name])

@@ -4,7 +4,8 @@ One that keeps a copy, in low precision, gets its values back instead when a lay
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 from weakref import WeakMethod
 
@@ -19,15 +20,17 @@ Editor = Callable[[str, Callable[[Tensor], object]], None]
 
 RELEASED = (
     "the model's own weights were released, because the strategy shards or splits them or keeps them in low "
-    "precision; call engine.state_dict() on every rank and load that into this model or a new one, or use "
+    "precision; use them within `with engine.whole_weights():` on every rank, or call engine.state_dict() or "
     "engine.predict(). After offload_states(), call reload_states()"
 )
-_COPYING = "numpy __array__ __deepcopy__ __reduce_ex__ cpu clone tolist item __getitem__".split()
-_OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow matmul neg abs lt le gt ge".split()
+_COPYING = "numpy __array__ __deepcopy__ __reduce_ex__ cpu clone tolist item __getitem__ __float__".split()
+_COPYING += "value to _to _copy_to".split()
+_OPERATORS = "add radd sub rsub mul rmul truediv rtruediv pow rpow matmul rmatmul neg abs lt le gt ge".split()
 # What Paddle asks of a parameter before it saves, moves or transposes it.
 _WANTS_VALUES = frozenset("_is_initialized value get_tensor place T mT _to _copy_to".split())
 _NOT_WRITES = ("detach_", "requires_grad_", "share_memory_")
 _EDITOR, _COPY = "autostrategy_editor", "autostrategy_copy"
+_wrapped_ops: set[Callable[..., Any]] = set()
 
 
 def has_values(param: Any) -> bool:
@@ -52,6 +55,7 @@ def stays_released(param: Any) -> bool:
 
 
 def release(param: Any, name: str, editor: Editor | None, copy: Tensor = None) -> None:
+    _explain_ops()
     param._clear_data()
     setattr(param, _COPY, copy)
     if not isinstance(param, _Released):
@@ -93,6 +97,16 @@ class _Released:
         return object.__getattribute__(self, name)
 
     @property
+    def T(self) -> Any:
+        _refuse_released([self])
+        return paddle.Tensor.T.__get__(self)
+
+    @property
+    def mT(self) -> Any:
+        _refuse_released([self])
+        return paddle.Tensor.mT.__get__(self)
+
+    @property
     def data(self) -> Any:
         return self.detach()
 
@@ -106,6 +120,46 @@ class _Released:
 def _refuse_released(values: Any) -> None:
     if any(map(stays_released, values)):
         raise ModelError(RELEASED)
+
+
+def _explaining(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        try:
+            return function(*args, **options)
+        except (RuntimeError, ValueError) as error:
+            given = (*args, *options.values())
+            if any(is_released(each) for arg in given for each in (arg if isinstance(arg, list | tuple) else [arg])):
+                raise ModelError(RELEASED) from error
+            raise
+
+    return call
+
+
+def _checking(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(target: Any, *args: Any, **options: Any) -> Any:
+        _refuse_released(value for value in (*args, *options.values()) if isinstance(value, _Released))
+        return method(target, *args, **options)
+
+    return call
+
+
+def is_paddles_op(function: Any) -> bool:
+    """Whether it is one of Paddle's compiled functions, with or without our explanation."""
+    return isinstance(function, BuiltinFunctionType) or (type(function) is FunctionType and function in _wrapped_ops)
+
+
+@cache
+def _explain_ops() -> None:
+    """Paddle's functions ask a tensor nothing before they read it, so only they can tell that it was released."""
+    for name, function in list(vars(paddle._C_ops).items()):
+        if isinstance(function, BuiltinFunctionType):
+            setattr(paddle._C_ops, name, explaining := _explaining(function))
+            _wrapped_ops.add(explaining)
+    paddle.nn.Layer._transform = _checking(paddle.nn.Layer._transform)  # behind `to`, for each parameter
+    for name in ("set_value", "copy_", "__setitem__"):  # two of them would copy nothing, in silence
+        setattr(paddle.Tensor, name, _checking(getattr(paddle.Tensor, name)))
 
 
 def _refuse(method: Any, param: Any, *args: Any, **options: Any) -> Any:

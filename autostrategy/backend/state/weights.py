@@ -50,6 +50,15 @@ class Weight(ABC):
         """Whether it is a parameter whose values are not in this process, or not yet."""
         return self.is_parameter and self._address() is None
 
+    @property
+    def is_lost(self) -> bool:
+        """Whether it was released, and nothing in this process can give it its values."""
+        return False
+
+    def disown(self) -> None:
+        """Its memory is the user's, whose values the engine is to take over."""
+        self._followed, self._was_released = None, True
+
     def _address(self) -> int | None:
         return None
 
@@ -99,6 +108,10 @@ class EagerWeight(Weight):
         if self.is_parameter:
             self.param._init_func = None
         self._followed = self._address()
+
+    @property
+    def is_lost(self) -> bool:
+        return released.stays_released(self.param)
 
     def _address(self) -> int | None:
         return self.param.data_ptr() if released.has_values(self.param) else None

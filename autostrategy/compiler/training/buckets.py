@@ -9,10 +9,13 @@ from autostrategy.backend.state.optimizers import ParamHyperparams
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.graph import Bucket, Graph, Member, Mesh, Value
 from autostrategy.graph.mesh import EXPERT_DATA
+from autostrategy.graph.storage import EMA
 
 # An accelerator pays for each launch and collective, and its kernels take aligned operands for granted.
 _DEVICE_BUCKET, _ALIGNMENT = 1 << 23, 128  # elements
 _SMALL = 64  # a weight below this fraction of a bucket, such as a bias, rides with the one before it
+
+_Kind = tuple[str, tuple[int, ...], bool, tuple[str, ...], tuple[str, ...], str]  # the last fields of a Bucket
 
 
 @register_pass("pack_weights")
@@ -35,14 +38,17 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
                 stages[value].add(op.stage)
     is_cpu = context.device == "cpu"
     limit = graph.storage.bucket_numel or (0 if is_cpu else _DEVICE_BUCKET)
-    groups: list[tuple[tuple[str, tuple[int, ...], bool, tuple[str, ...], tuple[str, ...]], list[Value]]] = []
+    groups: list[tuple[_Kind, list[Value]]] = []
     filling: dict[object, tuple[list[Value], int]] = {}
     for value, readers in stages.items():
         name = graph.names[value]
         trainable = graph.variables[name].trainable
-        moments = context.optimizer.hyperparams[name].moments if trainable and context.optimizer else ()
+        hyper = context.optimizer.hyperparams[name] if trainable and context.optimizer else None
+        moments, averaging = hyper.moments if hyper else (), graph.storage.averaging
+        moments += (EMA,) if hyper and averaging and averaging.excluded.isdisjoint(graph.peers(name)) else ()
         copies = EXPERT_DATA if graph.variables[name].is_of_experts else context.mesh.copies
-        kind = (value.dtype, tuple(sorted(readers)), trainable, moments, (copies, *value.sharding.partial_grad))
+        axes = (copies, *value.sharding.partial_grad)
+        kind = (value.dtype, tuple(sorted(readers)), trainable, moments, axes, hyper.kind if hyper else "")
         values, size = filling.get(kind, ([], 0))
         if not values or (size + value.numel > limit and (value.numel * _SMALL > limit or size > 2 * limit)):
             values, size = [], 0
@@ -56,7 +62,9 @@ def _pack(graph: Graph, context: Context) -> tuple[Bucket, ...]:
             values.sort(key=lambda value: _decay(optimizer.hyperparams[graph.peers(graph.names[value])[0]]))
         bucket, storage = Bucket(number, (), 0, *kind), graph.storage
         sizes = [-(-value.numel // unit) for value in values]
-        offsets, numel = _lay_out(sizes, storage.degree(bucket), storage.keep_members_whole)
+        offsets, numel = _lay_out(
+            sizes, storage.degree(bucket), storage.keep_members_whole or bucket.optimizer == "other"
+        )
         members = tuple(Member(graph.names[v], offset * unit, v.shape) for v, offset in zip(values, offsets))
         buckets.append(replace(bucket, members=members, numel=numel * unit))
     return tuple(buckets)

@@ -8,6 +8,7 @@ from autostrategy.graph import Graph, Mesh
 from autostrategy.graph.ir import STORE
 from autostrategy.graph.primitives.buckets import AVERAGE_BUFFERS, SHARE_WEIGHTS
 from autostrategy.graph.primitives.optimizer import (
+    AVERAGE_WEIGHTS,
     GATHER_ROWS,
     GRADIENT_HOOKS,
     GRADIENT_NORMS,
@@ -36,6 +37,8 @@ class ApplyOptimizer(Pass):
         writers = {graph.names[op.args[0]]: graph.schedule.owner(op.stage) for op in graph.ops if op.impl is STORE}
         if writers and context.mesh.size > 1:
             rewriter.emit(AVERAGE_BUFFERS, buffers=list(writers), _writers=list(writers.values()))
+        if graph.training and (averaging := graph.storage.averaging):
+            rewriter.emit(AVERAGE_WEIGHTS, decay=averaging.decay, decay_type=averaging.decay_type)
         return rewriter.finish()
 
 
@@ -51,28 +54,25 @@ def _optimize(rewriter: Rewriter, optimizer: Optimizer) -> None:
     if tables := sorted({op.attrs["table"] for op in graph.ops if op.impl is RECORD_ROWS}):
         rewriter.emit(GATHER_ROWS, tables=tables)
     rewriter.emit(GRADIENT_NORMS, clip=list(clips), unscale=storage.scaling is not None)
-    if optimizer.is_opaque:
-        _check_whole(graph, optimizer)
-        rewriter.emit(OPTIMIZER_STEP, optimizer=optimizer.name)
-        return
-    if hyperparams[0].kind == "lamb":
+    if opaque := [member for member in optimizer.members if member.is_opaque]:
+        for member in opaque:
+            _check_whole(graph, member)
+        rewriter.emit(OPTIMIZER_STEP, optimizer=" + ".join(member.name for member in opaque))
+    if any(bucket.optimizer == "lamb" for bucket in buckets):
         rewriter.emit(LAMB_TRUST)
     for bucket in buckets:
-        rewriter.emit(UPDATE, bucket=bucket, optimizer=hyperparams[0].kind)
+        if bucket.optimizer != "other":
+            rewriter.emit(UPDATE, bucket=bucket, optimizer=bucket.optimizer)
     for bucket in buckets:
         if storage.degree(bucket) > 1 and not storage.shard_params:
             rewriter.emit(SHARE_WEIGHTS, bucket=bucket, axis=bucket.shard_axis)
 
 
 def _check_whole(graph: Graph, optimizer: Optimizer) -> None:
-    trained = [variable.value for variable in graph.variables.values() if variable.trainable]
-    narrowed = any(
-        variable.trainable and variable.value.dtype != optimizer.weights[name].dtype
-        for name, variable in graph.variables.items()
-    )
+    trained = {name: v.value for name, v in graph.variables.items() if v.trainable and name in optimizer.hyperparams}
+    narrowed = any(value.dtype != optimizer.weights[name].dtype for name, value in trained.items())
     for field, applies in (
-        ("sharding.enable", graph.storage.shard_state),
-        *((f"mesh.{axis}", True) for value in trained for axis in value.sharding.shard_axes),
+        *((f"mesh.{axis}", True) for value in trained.values() for axis in value.sharding.shard_axes),
         ("amp.level", narrowed and not graph.storage.masters),
     ):
         if applies:

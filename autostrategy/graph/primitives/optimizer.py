@@ -6,11 +6,15 @@ from autostrategy.graph.intrinsics import Intrinsic
 from autostrategy.graph.ir import Graph, Op, Primitive
 from autostrategy.graph.mesh import Mesh
 from autostrategy.graph.primitives.buckets import shard_bytes
-from autostrategy.graph.storage import SLOT_KINDS, Bucket
+from autostrategy.graph.storage import EMA, SLOT_KINDS, Bucket
 
 
 def _measured(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket]) -> float:
     return sum(shard_bytes(bucket, graph, ["grad"]) / mesh[bucket.replica_axis] for bucket in held if bucket.trainable)
+
+
+def _averaged(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket]) -> float:
+    return 3 * sum(shard_bytes(bucket, graph, [EMA]) for bucket in held if EMA in bucket.moments)
 
 
 def _updated(op: Op, graph: Graph, mesh: Mesh, held: Sequence[Bucket]) -> float:
@@ -30,3 +34,4 @@ UPDATE = Primitive(
     "update", Intrinsic.UPDATE, effect=True, reads=SLOT_KINDS, writes=("param", "master", "moment"), touched=_updated
 )
 OPTIMIZER_STEP = Primitive("optimizer_step", Intrinsic.OPTIMIZER_STEP, effect=True, touched=_updated)
+AVERAGE_WEIGHTS = Primitive("update_ema", Intrinsic.AVERAGE_WEIGHTS, effect=True, touched=_averaged)

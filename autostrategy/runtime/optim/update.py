@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,8 @@ from autostrategy.backend.state.optimizers import Optimizer
 from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import LossScaling
 from autostrategy.graph.mesh import WORLD
-from autostrategy.runtime.optim import arithmetic
+from autostrategy.graph.storage import EMA
+from autostrategy.runtime.optim import arithmetic, averages, opaque
 from autostrategy.runtime.optim.arithmetic import Arithmetic, Powers
 from autostrategy.runtime.optim.sparse import SparseRows, update_elements
 from autostrategy.runtime.state.buckets import BucketState
@@ -39,20 +41,29 @@ class Update:
             self._counters.loss_scale = self._scaling.initial
         self.loss_scale = (self._scaling and self._counters.loss_scale) or 1.0
         self.correction = 1.0  # of gradients that backward has computed before the loss's divisor was known
-        self._rate = optimizer.learning_rate()
+        self._rates: list[float] = []
         self._scales: dict[str, float] = {}
         self._trust: dict[str, float] = {}
         self.sparse = SparseRows(state, self._hyperparams)
         self.skipped = False
         self.idle: frozenset[str] = frozenset()  # weights that have never had a gradient, and get none now
-        self.grad_norm: float | None = None
+        self.grad_norm: float | None = None  # of the gradients that are clipped by it
+        self.total_norm = 0.0
         for bucket_state in self._buckets:
             bucket_state.begin_update()
+        averages.begin(state)
 
     @property
     def unscale(self) -> float:
         """What makes the gradients in the buckets the true ones."""
         return self.correction / self.loss_scale
+
+    def complete(self) -> list[BucketState]:
+        """The buckets that are trained, once this rank's range of their gradients is valid."""
+        for bucket_state in self._buckets:
+            bucket_state.wait()
+            bucket_state.complete()
+        return self._buckets
 
     def run_hooks(self, name: str) -> None:
         """On every rank, a weight's hooks get what they would on one device: its whole gradient, unscaled."""
@@ -72,9 +83,9 @@ class Update:
         """Take the norm of every gradient, which decides on clipping and on whether to update at all."""
         self._note_idle_lazy_mode()
         self._state.assign = kernels.assign
-        for bucket_state in self._buckets:
-            bucket_state.wait()
-            bucket_state.complete()
+        self._hyperparams = self._optimizer.hyperparams
+        self._rates = [member.learning_rate() for member in self._optimizer.members]
+        self.complete()
         norms = self._norms(kernels, self._norm_kind)
         if self._scaling is None and not np.isfinite(norms).all():
             norms = self._norms(kernels, None)  # to name the weight
@@ -89,6 +100,7 @@ class Update:
             if self.skipped and not self._scaling.dynamic:
                 self._note("an update had a gradient that is not finite; such updates are skipped")
             _rescale(self._counters, self._scaling, self.skipped)
+        self.total_norm = float(np.linalg.norm(norms))
         self._clip(dict(zip(self._names, norms.tolist())))
 
     def _note_idle_lazy_mode(self) -> None:
@@ -152,9 +164,10 @@ class Update:
         self, bucket_state: BucketState, weights_too: bool
     ) -> Iterator[tuple[str, Tensor, Tensor, dict[str, Tensor]]]:
         """Parts of this rank's range: the weight's name, its values, its gradient and its moments."""
-        moments = bucket_state.bucket.moments
+        moments = [slot for slot in bucket_state.bucket.moments if slot != EMA]
         changed = (*moments, "param", "master") if weights_too else moments
-        for name, parts in iter_tiles(bucket_state, changed, self._step_kind):
+        wanted = [slot for slot in bucket_state.specs if slot != EMA]
+        for name, parts in iter_tiles(bucket_state, changed, self._step_kind, wanted):
             if name in self.idle:
                 continue
             param = arithmetic.wide(parts[bucket_state.exact])
@@ -168,7 +181,7 @@ class Update:
             return
         weights: Terms = []
         steps: Terms = []
-        for bucket_state in self._buckets:
+        for bucket_state in (each for each in self._buckets if each.bucket.optimizer == "lamb"):
             for name, param, grad, moments in self._parts(bucket_state, weights_too=False):
                 hyper = self._hyperparams[name]
                 arithmetic.lamb_moments(hyper, arithmetic.regularized(hyper, param, grad, self._scales[name]), moments)
@@ -188,7 +201,7 @@ class Update:
         reached = {member.name: start - member.offset for member, start, _ in bucket_state.owned()}
         for name, param, grad, moments in self._parts(bucket_state, weights_too=True):
             hyper = self._hyperparams[name]
-            rate = self._rate * hyper.rate * self._trust.get(name, 1.0)
+            rate = self._rates[hyper.member] * hyper.rate * self._trust.get(name, 1.0)
             step = (hyper, param, grad, moments, self._scales[name], rate, self._powers(name))
             if name in self.sparse.rows:
                 start, reached[name] = reached[name], reached[name] + param.shape[0]
@@ -201,17 +214,12 @@ class Update:
         """Hand whole weights to the user's own optimizer."""
         if self.skipped:
             return
-        members = [(each, name) for each in self._buckets for name in each.members if name not in self.idle]
-        self._optimizer.step(
-            {
-                name: (
-                    bucket_state.view(bucket_state.exact, name),
-                    arithmetic.clipped(self._hyperparams[name], bucket_state.view("grad", name), self._scales[name]),
-                )
-                for bucket_state, name in members
-            },
-            self.sparse.rows,
-        )
+        names = (name for name in self._names if self._hyperparams[name].kind == "other" and name not in self.idle)
+        grads = {
+            name: partial(arithmetic.clipped, self._hyperparams[name], scale=self._scales[name])
+            for name in filter(self._state.steps, names)
+        }
+        opaque.step(self._state, self._optimizer, grads, self.sparse.rows)
 
     def finish(self) -> None:
         self._counters.updates += 1

@@ -8,6 +8,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.graph import Op, Primitive
 from autostrategy.graph.intrinsics import Intrinsic
 from autostrategy.runtime.context import ExecutionContext
+from autostrategy.runtime.optim import averages
 from autostrategy.runtime.optim.arithmetic import Arithmetic
 
 _PADDLES = Arithmetic()
@@ -42,6 +43,10 @@ def _step(ctx: ExecutionContext, op: Op) -> None:
     ctx.training.apply_opaque()
 
 
+def _average(ctx: ExecutionContext, op: Op) -> None:
+    averages.update(ctx.state)
+
+
 INTRINSICS: dict[Intrinsic, Callable[..., None]] = {
     Intrinsic.RECORD_ROWS: _record_rows,
     Intrinsic.GATHER_ROWS: _gather_rows,
@@ -50,6 +55,7 @@ INTRINSICS: dict[Intrinsic, Callable[..., None]] = {
     Intrinsic.LAMB_TRUST: _trust,
     Intrinsic.UPDATE: _update,
     Intrinsic.OPTIMIZER_STEP: _step,
+    Intrinsic.AVERAGE_WEIGHTS: _average,
 }
 
 

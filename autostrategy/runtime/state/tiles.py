@@ -17,13 +17,16 @@ _DEVICE_TILE = 1 << 26  # an accelerator pays for each launch
 
 
 def iter_tiles(
-    bucket_state: BucketState, changed: Collection[str], kind: Callable[[str], Any] | None = None
+    bucket_state: BucketState,
+    changed: Collection[str],
+    kind: Callable[[str], Any] | None = None,
+    wanted: Collection[str] = (),
 ) -> Iterator[tuple[str, dict[str, Tensor]]]:
-    """Parts of the weights that this rank updates: a name, and that part of every slot.
+    """Parts of the weights that this rank updates: a name, and that part of the slots that are `wanted`, or of all.
 
     The caller changes the slots named in `changed` in place. Neighbours of one `kind` may share a part.
     """
-    slots = {name: bucket_state.slot(name) for name in bucket_state.specs}
+    slots = {name: bucket_state.slot(name) for name in wanted or bucket_state.specs}
     away = {name: slot for name, slot in slots.items() if isinstance(slot, OffloadedSlot)}
     staging = bucket_state.storage.staging or Offload()
     if not away:

@@ -13,7 +13,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Shard
 from autostrategy.graph.mesh import CONTEXT, EXPERT, PIPELINE, WORLD
-from autostrategy.graph.storage import Offload
+from autostrategy.graph.storage import EMA, Offload
 from autostrategy.runtime import collectives
 from autostrategy.runtime.mesh_groups import MeshGroups
 from autostrategy.runtime.offload.store import OffloadStore
@@ -27,7 +27,7 @@ from autostrategy.utils.terminal import show_name
 
 
 class FrozenMoments(Mapping[str, Tensor]):
-    """A weight's moments while it is not trained. Those of a checkpoint stay there until they are asked for."""
+    """A weight's moments while it is not trained, or a buffer's average. A checkpoint's are read when asked for."""
 
     def __init__(self) -> None:
         self._readers: dict[str, Callable[[], Tensor]] = {}
@@ -38,8 +38,13 @@ class FrozenMoments(Mapping[str, Tensor]):
         elif isinstance(source, State) and slot in source.dormant.get(name, ()):
             self._readers[slot] = source.dormant[name]._readers[slot]
         else:
-            moment = source.whole(name, slot)
-            self._readers[slot] = lambda: moment
+            self.put(slot, source.whole(name, slot))
+
+    def put(self, slot: str, values: Tensor) -> None:
+        self._readers[slot] = lambda: values
+
+    def drop(self, slot: str) -> None:
+        self._readers.pop(slot, None)
 
     def __getitem__(self, slot: str) -> Tensor:
         return self._readers[slot]()
@@ -85,6 +90,10 @@ class State(Source):
         self.writes = Writes(self.buckets.values(), model.weights, axes)
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
         self.dormant: dict[str, FrozenMoments] = {}
+        self.is_new = True  # until the averages that it lacks are started
+        self.with_average = {name for name in self.bucket_of if EMA in source.moments(name)}
+        self.averaged_buffers: list[str] = []
+        self.parked: dict[tuple[str, str], OffloadedSlot] = {}  # the state that the user's own optimizer has made
         for weight in list(model.weights.values()):
             self._take(weight, source)
         self.writes.settle()
@@ -130,6 +139,9 @@ class State(Source):
         self.writes.look()
         moved = [weight for weight in self.model.weights.values() if weight.moved]
         for weight in moved:
+            if weight.is_lost:
+                self.writes.lost.add(weight.name)
+                continue
             whole = weight.read()
             _check_fit(weight, whole)
             self._values.pop(weight.name, None)
@@ -138,7 +150,7 @@ class State(Source):
                 if copy is None or not paddle.equal_all(tensors.cast(copy, weight.dtype), whole):
                     self._write(weight.name, whole)
                     self._rewritten |= {} if copy is None else {weight.name: whole}
-                self._share(weight)
+                self.share(weight)
             else:
                 weight.follow(whole)
         if moved:
@@ -193,9 +205,9 @@ class State(Source):
 
     def _show(self, bucket_state: BucketState) -> None:
         for name in bucket_state.members:
-            self._share(self.model.weights[name])
+            self.share(self.model.weights[name])
 
-    def _share(self, weight: Weight) -> None:
+    def share(self, weight: Weight) -> None:
         """The model's own copy of a bucketed weight follows ours where that is whole, and is released otherwise."""
         self.writes.reset()
         view = self._whole_view(weight.name)
@@ -227,6 +239,15 @@ class State(Source):
         return bucket_state.start + length * replica // replicas, bucket_state.start + length * (
             replica + 1
         ) // replicas
+
+    def steps(self, name: str) -> bool:
+        """Whether this rank updates a weight that lies within one shard."""
+        held = self.bucket_state_of(name)
+        return held is not None and held.start <= held.members[name].offset < held.stop
+
+    def steps_first(self, name: str) -> bool:
+        """And whether it is the first of the ranks that do."""
+        return self.steps(name) and self.has_first_copy(name) and not self.axes.index(self.bucket_of[name].replica_axis)
 
     def shards(self, name: str) -> tuple[Shard, ...]:
         return self.layout.variables[self._stand_ins[name]].value.sharding.shards if name in self.bucket_of else ()
@@ -262,7 +283,7 @@ class State(Source):
             for slot in {"param", bucket_state.exact}:
                 bucket_state.fill(slot, name, self.part(name, whole))
         if bucket is not None:
-            self._share(weight)
+            self.share(weight)
         self._take_moments(name, source)
 
     def _take_moments(self, name: str, source: Source) -> None:
@@ -283,7 +304,9 @@ class State(Source):
         return whole
 
     def moments(self, name: str) -> tuple[str, ...]:
-        return (*(self.bucket_of[name].moments if name in self.bucket_of else ()), *self.dormant.get(name, ()))
+        held = self.bucket_of[name].moments if name in self.bucket_of else ()
+        is_blank = self.is_new and name not in self.with_average
+        return (*(slot for slot in held if slot != EMA or not is_blank), *self.dormant.get(name, ()))
 
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         if slot in self.dormant.get(name, ()):

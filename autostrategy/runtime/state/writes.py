@@ -1,7 +1,7 @@
 """Checking that what the user writes to the weights between updates, they write on every rank."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 import paddle
@@ -32,6 +32,15 @@ def _joined(samples: list[Readback]) -> np.ndarray:
     return np.concatenate([each.array() for each in samples] or [np.empty(0)])
 
 
+def refuse_lost(names: Iterable[str]) -> None:
+    for name in names:
+        raise ModelError(
+            f"{show_name(name)} was released by another engine, which alone has its values. Engines that share layers "
+            "need whole weights, as under dp or sharding stage 1 or 2. To hand the weights over once, call "
+            "model.set_state_dict(other.state_dict()) on every rank"
+        )
+
+
 class Writes:
     """Paddle does not count every write to a tensor, so one to shared memory shows only in the values."""
 
@@ -41,6 +50,7 @@ class Writes:
         self._places: dict[str, slice] = {}
         self._seen: list[Readback] = []  # those samples, as they were last seen
         self._written: dict[str, Sample] = {}
+        self.lost: set[str] = set()  # the weights whose values another engine has taken
 
     def reset(self) -> None:
         """Let go of the windows, as a weight is about to be shared or released."""
@@ -96,7 +106,9 @@ class Writes:
     def compare(self) -> None:
         """Every rank must call it. All raise, and do so again until the writes agree."""
         group = self._axes.group(WORLD)
-        names = sorted({name for written in group.exchange(list(self._written), _WHAT) for name in written})
+        found, self.lost = group.exchange([list(self._written), sorted(self.lost)[:1]], _WHAT), set()
+        refuse_lost(name for _, lost in found for name in lost)
+        names = sorted({name for written, _ in found for name in written})
         ranks = group.exchange([self._report(name) for name in names], _WHAT) if names else []
         for name, reports in zip(names, zip(*ranks)):
             (first, expected), *others = ((rank, sample) for rank, sample in enumerate(reports) if sample is not None)

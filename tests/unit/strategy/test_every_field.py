@@ -17,6 +17,7 @@ from effects import (
     WIDE,
     Compiled,
     Trained,
+    engine_for,
     log_of_training,
     logged,
     profile,
@@ -304,6 +305,18 @@ given(
     algo=NoEffect("KL", "moving average"),
     onnx_format=NoEffect(False, "separate ops"),
 )
+
+
+def averages(settings):
+    engine = engine_for(SMALL, settings)
+    for batch in SMALL.batches([8, 8]):
+        engine.step(*batch)
+    with engine.ema_weights():
+        return [value.tolist() for value in engine.state_dict().values()]
+
+
+given(ONE_RANK, {}, "ema", enable=True)
+given(averages, {"ema.enable": True}, "ema", decay=0.5, decay_type="threshold", exclude=["bias"])
 
 given(profile, STAGE3, "profiler", enable=True)
 given(profile, {"profiler.enable": True}, "profiler", trace_path="trace.json")

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
-from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from autostrategy.backend.capture.shapes import Specializer
 from autostrategy.backend.capture.sizes import numbers
 from autostrategy.backend.lower import templates
 from autostrategy.backend.lower.open_sizes import SYMBOLIC_ATTRS
+from autostrategy.backend.state.released import is_paddles_op
 from autostrategy.backend.tensors import dtype_name
 from autostrategy.graph import Const, Op, Value
 from autostrategy.graph.binding import hinted, is_symbolic, pin
@@ -121,7 +121,7 @@ def followed() -> Iterator[None]:
         (module, name, _taking_symbols(function))
         for module in (_C_ops, _pir_ops)
         for name, function in vars(module).items()
-        if isinstance(function, BuiltinFunctionType)
+        if is_paddles_op(function)
     ]
     functions += [(paddle, "to_tensor", _taking_symbols(paddle.to_tensor))]
     shape = paddle.pir.Value, "shape", property(shape_of, _declared_shape.fset)

@@ -1,0 +1,96 @@
+"""The moving averages of the weights, and of the buffers that forward writes."""
+
+import math
+from collections.abc import Iterator
+
+from autostrategy.backend import tensors
+from autostrategy.backend.capture.model import Model
+from autostrategy.backend.tensors import Tensor
+from autostrategy.graph.ir import STORE
+from autostrategy.graph.storage import EMA, Averaging
+from autostrategy.runtime.optim.arithmetic import wide
+from autostrategy.runtime.state.sources import Source
+from autostrategy.runtime.state.tiles import iter_tiles
+from autostrategy.runtime.state.training_state import FrozenMoments, State
+
+_FROM_ZERO = ("threshold", "normal", "exponential")
+_RAMP = 2000  # updates, as in PaddleDetection
+
+
+def _decay(averaging: Averaging, done: int) -> float:
+    """For the update that follows `done` others."""
+    if averaging.decay_type == "exponential":
+        return averaging.decay * (1 - math.exp(-(done + 1) / _RAMP))
+    bounds = {"mean": (done + 1) / (done + 2), "threshold": (done + 1) / (done + 10)}
+    return min(averaging.decay, bounds.get(averaging.decay_type, 1.0))
+
+
+def _buffers(state: State, averaging: Averaging) -> Iterator[tuple[str, Tensor]]:
+    layout = state.layout
+    for name in dict.fromkeys(layout.names[op.args[0]] for op in layout.ops if op.impl is STORE):
+        if (
+            layout.variables[name].value.is_float
+            and name not in averaging.excluded
+            and name in state.model.keys.values()
+        ):
+            yield name, wide(state.value(name))
+
+
+def begin(state: State) -> None:
+    """Before a batch changes anything, start the averages that are missing from what they will follow."""
+    if (averaging := state.layout.storage.averaging) is None:
+        return
+    is_first = EMA not in state.counters.metadata
+    if not is_first and not state.is_new:
+        return
+    for bucket_state in state.buckets.values():
+        missing = (member for member in bucket_state.owned() if is_first or member[0].name not in state.with_average)
+        for _, start, stop in missing if EMA in bucket_state.specs else ():
+            bucket_state.slot(EMA).write(start, wide(bucket_state.slot(bucket_state.exact).read(start, stop)))
+    for name in state.bucket_of.keys() & state.dormant.keys():  # a frozen weight is its own average
+        state.dormant[name].drop(EMA)
+    state.averaged_buffers = []
+    for name, value in _buffers(state, averaging):
+        kept = state.dormant.setdefault(name, FrozenMoments())
+        kept.put(EMA, value.clone() if is_first or EMA not in kept else tensors.on_device(kept[EMA]).clone())
+        state.averaged_buffers.append(name)
+    state.is_new = False
+
+
+def update(state: State) -> None:
+    averaging = state.layout.storage.averaging
+    assert averaging is not None
+    done = state.counters.metadata.get(EMA, {}).get("updates", 0)
+    decay = _decay(averaging, done)
+    kept = 0.0 if not done and averaging.decay_type in _FROM_ZERO else decay
+
+    def follow(average: Tensor, values: Tensor) -> None:
+        # A step towards the values loses less to rounding than a sum of two products does.
+        if kept == decay:
+            average.add_((wide(values) - average).scale_(1 - decay))
+        else:
+            tensors.assign(average, wide(values) * (1 - decay))
+
+    for each in (each for each in state.buckets.values() if EMA in each.specs):
+        for _, parts in iter_tiles(each, [EMA], lambda _: None, [EMA, each.exact]):
+            follow(parts[EMA], parts[each.exact])
+    for name in state.averaged_buffers:
+        follow(state.dormant[name][EMA], state.value(name))
+    is_corrected = averaging.decay_type in ("threshold", "normal")
+    state.counters.metadata[EMA] = {"updates": done + 1, "divisor": 1 - decay ** (done + 1) * is_corrected}
+
+
+class Averaged(Source):
+    """Another source's averages in the place of its weights."""
+
+    def __init__(self, source: Source, model: Model) -> None:
+        self._source, self._model, self.counters = source, model, source.counters
+
+    def moments(self, name: str) -> tuple[str, ...]:
+        return ()
+
+    def whole(self, name: str, slot: str = "param") -> Tensor | None:
+        if EMA not in self._source.moments(name):
+            return self._source.whole(name)
+        average = wide(self._source.whole(name, EMA)) / self.counters.metadata[EMA]["divisor"]
+        return tensors.cast(average, self._model.weights[name].dtype)

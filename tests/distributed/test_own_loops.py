@@ -1,0 +1,3 @@
+from cases import as_tests
+
+test_on_ranks = as_tests("own_loops")
