@@ -43,6 +43,13 @@ def window(flat: Tensor, start: int, stop: int) -> Tensor:
     return wrap(flat.get_tensor()._slice(start, stop))  # the eager tensor's own _slice leaks on every call
 
 
+def take(tensor: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    """Those places along an axis. The CPU has no kernel for float16, so its bits pass as another type's."""
+    if tensor.dtype != DTYPES["float16"]:
+        return paddle.index_select(tensor, index, axis)
+    return paddle.index_select(tensor.contiguous().view(paddle.bfloat16), index, axis).view(paddle.float16)
+
+
 def resized(tensor: Tensor, axis: int, length: int) -> Tensor:
     """Cut short along an axis, or padded with zeros at its end."""
     shape = list(tensor.shape)

@@ -33,7 +33,7 @@ class Routes:
 
     def to_experts(self, given: Sequence[Tensor], width: int, dtype: str, spare: float) -> list[Tensor]:
         if self.order is not None:
-            given = _cut(paddle.gather(given[0].reshape([-1, width]), self.order), self.own, width)
+            given = _cut(tensors.take(given[0].reshape([-1, width]), self.order), self.own, width)
         filler = tensors.full([width], spare, dtype)
         flat = paddle.concat([rows.reshape([-1]) if count else filler for rows, count in zip(given, self.own)])
         mine = self.counts[:, self.group.rank]
@@ -51,7 +51,7 @@ class Routes:
         if self.inverse is None:
             return [tensors.window(part, 0, count * width) for part, count in zip(parts, self.own)]
         real = paddle.concat([part for part, count in zip(parts, self.own) if count])
-        return [paddle.gather(real.reshape([-1, width]), self.inverse)]
+        return [tensors.take(real.reshape([-1, width]), self.inverse)]
 
 
 def _cut(rows: Tensor, counts: Any, width: int) -> list[Tensor]:

@@ -50,7 +50,7 @@ def _by_rank(op: Op, whole: Tensor, axis: _Axis, ranks: int) -> Tensor:
             whole = _among_zeros(whole, dim, places.start, extra - places.start)
         else:
             nearest = (np.arange(places.length + extra) - places.start).clip(0, places.length - 1)
-            whole = paddle.index_select(whole, tensors.from_numpy(nearest), dim)
+            whole = tensors.take(whole, tensors.from_numpy(nearest), dim)
     return whole.reshape([-1, ranks, _sizes(whole.shape, dim)[1]])
 
 

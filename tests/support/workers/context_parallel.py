@@ -1,6 +1,7 @@
 """Models whose sequences are split over ranks train as on one device."""
 
 import numpy as np
+import runs
 from cases import case, run_cases
 from parity import (
     GPT_TASK,
@@ -19,6 +20,7 @@ from parity import (
     sharded,
     weights_of,
 )
+from rounding import amp, assert_same_update
 from sequences import centred, clipped, picked_loss, running_mean, task, tokens
 from varying import trained
 from workers.checkpoints import shared_folder
@@ -78,6 +80,13 @@ def attention_is_split_by(sequence, strategy, exchange):
 def an_op_over_positions(between, note):
     engine = assert_matches(task(7, blocks=1, between=between), CP2, sgd, SIZES)
     assert [note in each for each in notes(engine)] == [True] * bool(note)
+
+
+@case(2)
+def an_odd_length_is_padded_in_float16():
+    decoder, half = task(7, mask="padded", blocks=1), amp("float16", "o2", init_loss_scaling=64)
+    found, expected = (runs.trained(decoder, half | layout, sizes=[4]) for layout in (CP2, {"split_data": False}))
+    assert_same_update(decoder, found, expected, "float16")
 
 
 @case(2)

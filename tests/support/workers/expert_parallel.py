@@ -104,15 +104,15 @@ def it_combines_with(mixture, strategy):
         )
 
 
-@case(2, listed=task("gathering"), stacked=task("annotated", stacked=True))
-def amp_sends_low_precision_and_matches_amp_without_ep(mixture):
-    amp, engines = {"amp": {"enable": True, "dtype": "bfloat16", "level": "o2"}}, []
+@case(2, listed=(task("gathering"), "bfloat16"), stacked=(task("annotated", stacked=True), "float16"))
+def amp_sends_low_precision_and_matches_amp_without_ep(mixture, dtype):
+    amp, engines = {"amp": {"enable": True, "dtype": dtype, "level": "o2", "init_loss_scaling": 64}}, []
     for strategy in (amp | EP2, amp):
         model = mixture.build()
         engines.append(engine_on(mixture, model, sgd(model), strategy))
         engines[-1].step(*mixture.batches([8])[0])
     sent = {op.result.dtype for op in engines[0]._session.plan.graph.ops if op.kind == "all_to_all"}
-    assert sent == {"bfloat16"}
+    assert sent == {dtype}
     start, (found, expected) = weights_of(mixture.build()), (each.state_dict() for each in engines)
     largest = max(np.abs(expected[key] - start[key]).max() for key in start)
     assert max(np.abs(found[key] - expected[key]).max() for key in start) < 0.02 * largest
