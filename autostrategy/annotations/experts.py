@@ -12,8 +12,8 @@ from autostrategy.errors import ModelError
 def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *stacks: Any) -> Any:
     """Each token of `x` [..., features] through the experts that `indices` [..., k] name. Gives [..., k, features].
 
-    `experts` is a list of like layers. Or it is a function, which gets rows and one expert's part of each of the
-    `stacks`: parameters whose first axis counts the experts. An expert must work on the last axis alone.
+    `experts` is a list of like layers. Or it is a function, which gets a matrix of rows and one expert's part of each
+    of the `stacks`: parameters whose first axis counts the experts. An index that names no expert gives zeros.
     """
     size = _counted(experts, stacks)
     leads = zip(x.shape[:-1], indices.shape[:-1])
@@ -24,10 +24,10 @@ def experts(experts: Sequence[Any] | Callable[..., Any], x: Any, indices: Any, *
             f"{indices.dtype}; pass integers with an axis for the choices in place of the features, as topk gives them"
         )
     width, choices = x.shape[-1], indices.shape[-1]
-    if stacks and annotated.is_spreading():
-        rows = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width])
-        return annotated.traced(experts, rows, indices, stacks)  # type: ignore[arg-type]
     rows, chosen = x.unsqueeze(-2).expand([*x.shape[:-1], choices, width]).reshape([-1, width]), indices.reshape([-1])
+    if stacks and annotated.is_spreading():
+        results = annotated.traced(experts, rows, chosen.unsqueeze(-1), stacks)  # type: ignore[arg-type]
+        return results.reshape([*indices.shape, results.shape[-1]])
     # The gradient of a slice would be as large as its whole stack.
     parts, total = list(zip(*(stack.unbind(0) for stack in stacks))), None
     for number in range(size):

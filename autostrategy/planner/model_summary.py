@@ -40,6 +40,7 @@ class ModelSummary:
         may_route = any(op.kind in ROUTERS or op.impl is EAGER_REGION or op.impl is CHOSEN for op in graph.ops)
         spread = self.traced(size, is_spread=True) if may_spread and may_route else None
         experts = _expert_sizes(spread, world_size) if spread and given.mesh.ep == 1 else (given.mesh.ep,)
+        self.ops += _expert_ops(spread) // experts[0] if spread and experts[0] > 1 else 0  # the graph has one for all
         largest = max(graph.names, key=lambda value: value.numel, default=None)
         self.has_vocabulary = any(op.kind == "embedding" and largest in op.inputs for op in graph.ops)
         model = Model(
@@ -81,13 +82,17 @@ class ModelSummary:
         return model
 
 
+def _expert_ops(graph: Graph) -> int:
+    return sum(mixture.family.size * len(mixture.experts[0].ops) for mixture in find_experts(graph).mixtures)
+
+
 def _expert_sizes(graph: Graph, world_size: int) -> tuple[int, ...]:
     """A rank with very many experts takes long to compile, and spends its time launching small ops."""
     found = find_experts(graph)
     if not found.mixtures:
         return (1,)
     sizes = divisors(math.gcd(world_size, *(family.size for family in found.families)))
-    ops = sum(mixture.family.size * len(mixture.experts[0].ops) for mixture in found.mixtures)
+    ops = _expert_ops(graph)
     return tuple(size for size in sizes if ops <= _MOST_EXPERT_OPS * size) or (sizes[-1],)
 
 

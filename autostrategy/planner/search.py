@@ -256,7 +256,7 @@ class Search:
                 self._try(offer)
         if self.space.given.tuning.enable:
             self._vary(self._fitting()[0].mesh)
-        if all(candidate.chosen for candidate in self._candidates()):
+        if all(each.chosen for each in self._candidates()) and self.space.given.mesh.ep in self._model.experts:
             with suppress(StrategyError, ModelError):
                 plain = self._price({}, self.world_size)
                 if not self._model.dp or plain.mesh.dp in self._model.dp:

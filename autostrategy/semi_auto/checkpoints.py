@@ -242,6 +242,8 @@ def _folder(root: Path, unique_id: int | None) -> Path:
             f"{root} was written by Paddle's own save_state_dict; read it with paddle.distributed."
             "load_merged_state_dict, and give the weights to the layer's set_state_dict"
         )
+    if not root.exists():
+        raise CheckpointError(f"{root} does not exist; pass the path that save_state_dict or save() was given")
     return versions[max(versions) if unique_id is None else unique_id] if versions else rotation.find(root)
 
 

@@ -19,7 +19,8 @@ from autostrategy.semi_auto.ranks import note
 def as_mesh(mesh: Any, caller: str) -> ProcessMesh:
     """From ours or Paddle's."""
     if not all(hasattr(mesh, name) for name in ("process_ids", "shape", "dim_names")):
-        raise ModelError(f"dist.{caller} was given the mesh {mesh!r}; pass a dist.ProcessMesh")
+        advice = ", as a tensor's own process_mesh is None here" * (mesh is None)
+        raise ModelError(f"dist.{caller} was given the mesh {mesh!r}; pass a dist.ProcessMesh{advice}")
     return ProcessMesh(None, mesh.dim_names, mesh.shape, mesh.process_ids)
 
 

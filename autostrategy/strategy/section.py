@@ -17,6 +17,7 @@ from autostrategy.utils.terminal import escaped, printable
 
 # A broken rule: the dotted name of the field to blame, from the section that yields it, and the message.
 Rules = Iterator[tuple[str, str]]
+_OTHER_NAMES = {"sep": "mesh.cp", "context_parallel": "mesh.cp", "expert_parallel": "mesh.ep"}
 
 
 def subsection(kind: type[Section], help: str) -> Any:
@@ -218,6 +219,8 @@ class Section(BaseModel):
         if self._dotted(name) in paths and "." in name:
             head, rest = name.split(".", 1)
             return f'unknown field; nest "{rest}" under "{head}"'
+        if other := _OTHER_NAMES.get(name):
+            return f'unknown field; did you mean "{other}"?'
         elsewhere = [path for path in paths if f".{path}".endswith(f".{name}")]
         if not (near := nearest(name, fields, cutoff=0.8)) and 0 < len(elsewhere) <= 2:
             near = elsewhere

@@ -23,13 +23,17 @@ class Routes:
     """
 
     def __init__(self, ctx: ExecutionContext, shapes: list[list[int]], order: np.ndarray | None = None) -> None:
-        """`shapes` are each expert's, without the features. If all rows lie in one tensor, `order` sorts them."""
+        """`shapes` are each expert's, without the features. If all rows lie in one tensor, `order` sorts them.
+
+        Its last places may be of rows that go to no expert.
+        """
         self.group, self.shapes = ctx.group(EXPERT), shapes
         self.own = [int(np.prod(shape)) for shape in shapes]
         counts = np.maximum(self.group.exchange(self.own, "the count of each expert's tokens"), 1)
         self.counts = counts.reshape(self.group.size, self.group.size, -1)  # by sender, holder and the holder's expert
         self.order = None if order is None else tensors.from_numpy(order)
         self.inverse = None if order is None else tensors.from_numpy(order.argsort())
+        self.dropped = 0 if order is None else len(order) - sum(self.own)
 
     def to_experts(self, given: Sequence[Tensor], width: int, dtype: str, spare: float) -> list[Tensor]:
         if self.order is not None:
@@ -50,7 +54,8 @@ class Routes:
         parts = _cut(flat, self.counts[self.group.rank].ravel(), width)
         if self.inverse is None:
             return [tensors.window(part, 0, count * width) for part, count in zip(parts, self.own)]
-        real = paddle.concat([part for part, count in zip(parts, self.own) if count])
+        zeros = [tensors.full([self.dropped * width], 0, tensors.dtype_name(flat.dtype))] if self.dropped else []
+        real = paddle.concat([*(part for part, count in zip(parts, self.own) if count), *zeros])
         return [tensors.take(real.reshape([-1, width]), self.inverse)]
 
 
@@ -66,23 +71,15 @@ def _count_rows(ctx: ExecutionContext, op: Op, given: Sequence[Tensor]) -> Route
 
 def _count_choices(ctx: ExecutionContext, op: Op, indices: Tensor) -> Routes:
     chosen, experts = tensors.to_numpy(indices).ravel(), op.attrs["experts"]
-    strays = chosen[(chosen < 0) | (chosen >= experts)]
-    counts = np.bincount(chosen % experts, minlength=experts)
-    routes = Routes(ctx, [[count] for count in counts.tolist()], (chosen % experts).argsort(kind="stable"))
-    if strays.size:
-        error = ModelError(
-            f"{op.source or 'the model'}: there is no expert {strays[0]} among {experts}; check the indices"
-        )
-        if ctx.trial is None:
-            raise error
-        ctx.trial.error = ctx.trial.error or error  # the others must still be met
-    return routes
+    chosen = np.where((chosen < 0) | (chosen >= experts), experts, chosen)
+    counts = np.bincount(chosen, minlength=experts)[:experts]
+    return Routes(ctx, [[count] for count in counts.tolist()], chosen.argsort(kind="stable"))
 
 
 def _all_to_all(ctx: ExecutionContext, op: Op, given: Sequence[Tensor | None], routes: Routes) -> list[Tensor]:
     width, dtype, is_leaving = op.result.shape[-1], op.result.dtype, op.attrs["to"] == "experts"
     arriving = routes.counts[:, routes.group.rank].sum(0).tolist()
-    at_home = routes.own if routes.order is None else [sum(routes.own)]
+    at_home = routes.own if routes.order is None else [sum(routes.own) + routes.dropped]
     given = [
         tensors.full([count, width], 0, dtype) if rows is None or ctx.is_lost else rows
         for rows, count in zip(given, at_home if is_leaving else arriving)

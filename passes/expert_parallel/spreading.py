@@ -1,11 +1,13 @@
 """The pass that spreads experts over the ep ranks."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 from autostrategy.compiler.pass_manager import Context, Pass, register_pass
 from autostrategy.errors import ModelError, StrategyError
 from autostrategy.graph import Graph, Mesh, Op
 from autostrategy.graph.experts import Findings, Mixture, find_experts
+from autostrategy.graph.experts.families import unlike_lists
 from autostrategy.graph.primitives.experts import CHOSEN
 from autostrategy.graph.primitives.python import EAGER_REGION
 
@@ -13,7 +15,8 @@ from .dispatch import MIXTURE, Dispatch, collapsed
 from .loads import expected_rows, selections
 from .weights import Placement, Weights
 
-_ANNOTATE = "call the experts through auto.experts(experts, x, indices)"
+_ANNOTATE = "call like experts, which treat each token by itself, through auto.experts(experts, x, indices)"
+_NOTHING_LIKE = "it has neither like layers that work side by side, nor stacked weights and a router"
 
 
 @register_pass("expert_parallel")
@@ -82,7 +85,12 @@ def _placed(found: Findings, graph: Graph, context: Context) -> Placement:
     if found.families:
         return Placement.of(found.families, graph, context)
     reasons = (f"{name} looks like experts, but {why}" for name, why in found.obstacles.items())
-    reason = next(reasons, "it has neither like layers that work side by side, nor stacked weights and a router")
+    unlike = unlike_lists(graph, context.model.keys if context.model else {})
+    in_regions = (
+        f"an eager region calls the layers of {path}, and they are not independent, relate rows or write state"
+        for _, path in sorted(graph.assumes.ladder.no_experts if graph.assumes else ())
+    )
+    reason = next(chain(reasons, unlike, in_regions), _NOTHING_LIKE)
     raise StrategyError(
         f"{context.where('mesh.ep')}: no experts were found in the model: {reason}; {_ANNOTATE}, or remove the setting"
     )

@@ -60,8 +60,8 @@ def _mp_axis(place: str, spec: ShardSpec, annotations: Annotations, mesh: Mesh, 
         if role == "pp" or role in needs or (role == "dp" and not has_batch):
             raise StrategyError(
                 f"{place}: the shard spec {spec.names} cannot be honoured, as only the batch is split over dp, and "
-                f"one other axis over mp; write None for {name!r}, and divide weights over dp with "
-                "sharding: {enable: true, stage: 3}"
+                f"one other axis over mp; write None for {name!r}, or Replicate(), and divide weights over dp with "
+                "sharding: {enable: true, stage: 3}, or dist.ShardingStage3"
             )
         needs[role] = mesh.dp if role == "dp" and is_dp_the_rest else size
         found = axis if role == "mp" else found

@@ -28,11 +28,29 @@ def stacked_expert(rows, up, bias, down):
     return F.gelu(rows @ up + bias) @ down
 
 
+FUNCTIONS = {
+    "along_axis_1": lambda rows, up, bias, down: (F.softmax(rows @ up + bias, axis=1) @ down).cos(),
+    "centred": lambda rows, up, bias, down: stacked_expert(rows - rows.sum(0) / 9, up, bias, down),
+    "counting": lambda rows, up, bias, down: stacked_expert(rows, up, bias, down) / (rows.shape[0] + 1),
+}
+
+
+class Counting(Gated):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("load", paddle.zeros([1]))
+
+    def forward(self, x):
+        self.load.add_(x.detach().abs().sum())
+        return super().forward(x)
+
+
 class Mixture(nn.Layer):
     """`how` names one of the methods below. Each gets the tokens, the chosen experts and their weights."""
 
-    def __init__(self, how, stacked=False, starved=False, experts=EXPERTS, k=2, dropout=0.0):
+    def __init__(self, how, stacked=False, starved=False, experts=EXPERTS, k=2, dropout=0.0, function=None):
         super().__init__()
+        self.function = FUNCTIONS.get(function, stacked_expert)
         self.how, self.stacked, self.starved, self.size, self.k = how, stacked, starved, experts, k
         self.gate = nn.Linear(WIDTH, experts, bias_attr=False)
         if stacked:
@@ -112,9 +130,12 @@ class Mixture(nn.Layer):
         hidden = F.gelu(paddle.einsum("td,edf->etf", tokens, self.up) + self.bias.unsqueeze(1))
         return (paddle.bmm(hidden, self.down) * dense.t().unsqueeze(-1)).sum(0)
 
+    def dropping(self, tokens, chosen, weights):
+        return self.annotated(tokens, paddle.where(chosen == 1, -1, paddle.where(chosen == 2, 99, chosen)), weights)
+
     def annotated(self, tokens, chosen, weights):
         if self.stacked:
-            rows = auto.experts(stacked_expert, tokens, chosen, self.up, self.bias, self.down)
+            rows = auto.experts(self.function, tokens, chosen, self.up, self.bias, self.down)
         else:
             rows = auto.experts(self.experts, tokens, chosen)
         return (rows * weights.unsqueeze(-1)).sum(1)

@@ -110,6 +110,10 @@ class Lifter:
             ops += [_beside(op, STORE, (self._written[v], v), ()) for v in op.results if v in self._written]
         return ops
 
+    def writes_since(self, first: int) -> bool:
+        """Whether one of the ops from that index on writes a buffer."""
+        return any(value in self._written for op in self.ops[first:] for value in op.results)
+
     def _fold(self, op: Any) -> bool:
         name = op.name()
         if name not in ("pd_op.full", "pd_op.full_int_array"):

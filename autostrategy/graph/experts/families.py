@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from autostrategy.graph.ir import Const, Graph, Op, Value
@@ -44,6 +44,20 @@ def lists(graph: Graph) -> Iterator[Family]:
             yield Family(
                 " and ".join(by_list) or "the model", owner, size, tuple(c for each in by_list.values() for c in each)
             )
+
+
+def unlike_lists(graph: Graph, keys: Mapping[str, str]) -> Iterator[str]:
+    """Why numbered layers with weights of the same names are no family. `keys` gives the weight of each key."""
+    columns: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for key in (key for key, name in keys.items() if name in graph.variables):
+        for number in _NUMBER.finditer(key):
+            columns[key[: number.start()], key[number.end() :]].append(key)
+    for (prefix, rest), (first, *others) in columns.items():
+        for key in others if prefix and rest.count(".") > 1 else ():  # else they are the layers of a plain stack
+            if keys[key] == keys[first]:
+                yield f"{key} is tied to {first}, and experts on different ranks cannot share a weight"
+            elif graph.variables[keys[key]].value.shape != graph.variables[keys[first]].value.shape:
+                yield f"{key} has another shape than {first}, and experts must be alike"
 
 
 def stacks(graph: Graph) -> Iterator[Family]:

@@ -3,8 +3,9 @@
 A tensor of rows has its features along its last axis. The axes before that are its `lead`, but for some of length 1.
 """
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 
+from autostrategy.graph.analysis import downstream, live_ops
 from autostrategy.graph.ir import DETACH, Op, Value, map_args
 from autostrategy.graph.ops import FactorKind, ports, row_of
 
@@ -40,3 +41,12 @@ def keeps_rows_apart(op: Op, lead: Lead, varying: Container[Value], read: Contai
         [len(v.shape) - back if v in rows else None for v in tensors.values()] for back in range(2, len(lead) + 2)
     )
     return all(axes in found for axes in wanted)
+
+
+def is_by_row(ops: Sequence[Op], given: Value, result: Value) -> bool:
+    """Whether these ops, an expert's, compute each row of its result from that row of its operand alone."""
+    live = live_ops(ops, [result])
+    varying, read = downstream(live, [given]), {result, *(value for op in live for value in op.inputs)}
+    on_rows = (op for op in live if op.effect or not varying.isdisjoint(op.inputs))
+    is_kept = result in varying and result.shape[:-1] == given.shape[:-1]
+    return is_kept and all(keeps_rows_apart(op, given.shape[:-1], varying, read) for op in on_rows)

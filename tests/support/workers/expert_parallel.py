@@ -46,6 +46,7 @@ def held(engine, slot):
     stacked=task("gathering", stacked=True, blocks=1),
     masking=task("masking", blocks=1),
     annotated=task("annotated", stacked=True),
+    dropping=task("dropping", stacked=True, blocks=1, function="along_axis_1"),
     annotated_list=task("annotated", blocks=1, k=1),
     sorting=task("sorting", plain_loss, blocks=1),
 )
@@ -69,7 +70,13 @@ def an_expert_without_tokens_decays_only_if_it_does_on_one_device(mixture, decay
         assert np.array_equal(engine.state_dict()[name], weights_of(mixture.build())[name]) != decays
 
 
-@case(2, batched=task("batched", stacked=True, blocks=1), penalized=task("gathering", penalized=True, blocks=1))
+@case(
+    2,
+    batched=task("batched", stacked=True, blocks=1),
+    penalized=task("gathering", penalized=True, blocks=1),
+    centred=task("annotated", plain_loss, stacked=True, blocks=1, function="centred"),
+    counting=task("annotated", plain_loss, stacked=True, blocks=1, function="counting"),
+)
 def other_readers_get_gathered_weights_and_a_note(mixture):
     engine = assert_matches(mixture, EP2, sgd, SIZES)
     assert "all_gather" in ops(engine) and any("the ep ranks gather it" in note for note in engine._session._told)

@@ -3,7 +3,7 @@
 import numpy as np
 import paddle
 import pytest
-from mixtures import is_experts, task
+from mixtures import Counting, is_experts, task
 from paddle import nn
 from parity import GPT_TASK, Task, assert_matches, features, sgd, tokens
 from planning import cluster, searched
@@ -69,11 +69,38 @@ class Unlike(nn.Layer):
         return sum(expert(x) for expert in self.experts)
 
 
+def changed(change):
+    listed = task("skipping", blocks=1)
+
+    def make():
+        model = listed.make()
+        change(model.blocks[0].mixture.experts)
+        return model
+
+    return Task(make, listed.batch, listed.loss)
+
+
+def tie(experts):
+    experts[1].down.weight = experts[0].down.weight
+
+
+def widen(experts):
+    experts[1].up, experts[1].down = nn.Linear(8, 6), nn.Linear(3, 8)
+
+
+def count(experts):
+    for number in range(len(experts)):
+        experts[number] = Counting()
+
+
 @pytest.mark.parametrize(
     ("model", "ranks", "ep", "message"),
     [
         (GPT_TASK, 2, 2, r"mesh\.ep: no experts were found .* auto\.experts"),
         (Task(Unlike, features(7)), 2, 2, r"experts looks like experts, but they differ .* auto\.experts"),
+        (changed(tie), 2, 2, r"experts\.1\.down\.weight is tied to blocks\.0\.mixture\.experts\.0\.down"),
+        (changed(widen), 2, 2, r"experts\.1\.up\.weight has another shape"),
+        (changed(count), 2, 2, r"the layers of blocks\.0\.mixture\.experts, and .* write state"),
         (task("gathering", blocks=1), 3, 3, r"3 does not divide the 4 experts of blocks\.0\.mixture\.experts"),
         (task("gathering", blocks=1), 6, 4, r"mesh\.ep"),
     ],

@@ -12,18 +12,7 @@ from autostrategy.backend.capture.experts.listed import ExpertList
 from autostrategy.backend.capture.regions import autograd
 from autostrategy.backend.capture.regions.region import Experts, Layers
 from autostrategy.backend.tensors import Tensor
-from autostrategy.graph import Op, Value
-from autostrategy.graph.analysis import downstream, live_ops
-from autostrategy.graph.experts.rows import keeps_rows_apart
-
-
-def is_by_row(ops: Sequence[Op], given: Value, result: Value) -> bool:
-    """Whether these ops, an expert's, compute each row of its result from that row of its operand alone."""
-    live = live_ops(ops, [result])
-    varying, read = downstream(live, [given]), {result, *(value for op in live for value in op.inputs)}
-    on_rows = (op for op in live if op.effect or not varying.isdisjoint(op.inputs))
-    is_kept = result in varying and result.shape[:-1] == given.shape[:-1]
-    return is_kept and all(keeps_rows_apart(op, given.shape[:-1], varying, read) for op in on_rows)
+from autostrategy.graph import Value
 
 
 def _flat(rows: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from autostrategy.backend.capture.ladder import View
 from autostrategy.backend.capture.program import Program
 from autostrategy.backend.capture.python_state import ABSENT, Change, Contents, holding
 from autostrategy.backend.capture.regions import autograd
-from autostrategy.backend.capture.regions.experts import StandIns, is_by_row
+from autostrategy.backend.capture.regions.experts import StandIns
 from autostrategy.backend.capture.regions.flops import counting
 from autostrategy.backend.capture.regions.lending import Lender
 from autostrategy.backend.capture.regions.region import MOST_CALLS, Input, Part, Region, Result
@@ -32,6 +32,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.errors import raise_interrupt
 from autostrategy.graph import Value
 from autostrategy.graph.binding import hinted
+from autostrategy.graph.experts.rows import is_by_row
 from autostrategy.graph.primitives.python import EAGER_REGION, token
 
 
@@ -160,7 +161,7 @@ class Probe:
         except (GraphBreak, Exception) as error:
             raise_interrupt(error)
             is_plain = False
-        if not is_plain or any(state.changes(before)):
+        if not is_plain or program.lifter.writes_since(first) or any(state.changes(before)):
             self._no_experts(listed)
         return result
 
