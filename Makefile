@@ -20,7 +20,7 @@ $(VENV)/installed: setup.cfg pyproject.toml
 
 DEMO_RANKS = $(shell $(BIN)/python -c 'from autostrategy.launch.devices import at_most; print(at_most(2))')
 demo: setup
-	$(BIN)/autostrategy dry-run demo --world-size 2
+	$(BIN)/autostrategy dry-run demo --world-size 2 --fold
 	@echo "The first run compiles the CPU kernels, so its first step can take a minute."
 	$(BIN)/autostrategy train demo --set mesh.dp=$(DEMO_RANKS) --steps 60
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -31,6 +32,10 @@ def dry_run(
     ] = None,
     diff: Annotated[bool, typer.Option("--diff", help="Show the lines that each pass changed.")] = False,
     pir: Annotated[bool, typer.Option("--pir", help="Show the PIR programs that Paddle's executor runs.")] = False,
+    fold: Annotated[
+        bool | None,
+        typer.Option("--fold/--no-fold", help="Show repeated blocks once, or every line. [fold on a terminal]"),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the passes and estimates as one object.")] = False,
     html: Annotated[
         str | None, typer.Option("--html", metavar="FILE", help="Also write a report, as one self-contained page.")
@@ -47,6 +52,9 @@ def dry_run(
     strategy = load_strategy(file, overrides, cluster=cluster)
     if as_json and (diff or pir):
         raise typer.BadParameter("it prints figures only; leave out --diff and --pir", param_hint="--json")
+    if as_json and fold:
+        raise typer.BadParameter("it prints figures only; leave out --fold", param_hint="--json")
+    is_folded = sys.stdout.isatty() if fold is None else fold
     page = None if html is None else _destination(html, inputs=[file, script, cluster, model and recipe(model).name])
 
     def show(session: "Session", batch: "Batch") -> str:
@@ -55,7 +63,7 @@ def dry_run(
 
         run = DryRun(session, batch, world_size or fewest_ranks(strategy), rank, device)
         # Values are numbered as they are first shown, so the text comes first and is the same with or without a page.
-        text = json.dumps(run.to_json(), indent=2) if as_json else dry_run_text.text(run, diff, pir)
+        text = json.dumps(run.to_json(), indent=2) if as_json else dry_run_text.text(run, diff, pir, is_folded)
         if page is not None:
             from autostrategy.report import render
 

@@ -3,8 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from itertools import chain
+from operator import add, sub
 from typing import NamedTuple
 
 from autostrategy.compiler.plan import Plan, Routine
@@ -26,36 +27,67 @@ class RankEstimate:
     optimizer_bytes: int
     activation_bytes: int  # the most that is kept at once for backward
     sent_bytes: int
-    bubble: float  # the idle share of the schedule
+    bubble: float  # see Timeline.bubble
+
+
+class Transient(NamedTuple):
+    """The bytes that a rank holds at one moment beyond its parameters, gradients and optimizer state."""
+
+    activation: int = 0  # the batch, and what forward makes or backward recomputes
+    unsharded: int = 0  # the whole weights and gradients of buckets that are otherwise sharded or offloaded
+    temporary: int = 0  # the rest of what backward makes, and the optimizer's buffers
+
+    def plus(self, other: "Transient") -> "Transient":
+        return Transient(*map(add, self, other))
+
+    def minus(self, other: "Transient") -> "Transient":
+        return Transient(*map(sub, self, other))
+
+
+_ACTIVATION, _UNSHARDED, _TEMPORARY = range(len(Transient._fields))
 
 
 class Usage(NamedTuple):
     """The bytes of one micro-batch in one chunk: during each op of a routine, at most, and after it."""
 
-    during: tuple[int, ...]
-    peak: int
-    after: int
+    during: tuple[Transient, ...]
+    peak: Transient
+    after: Transient
 
 
 class _Memory:
     """Counts live tensors, with a view and what it looks at as one."""
 
     def __init__(self) -> None:
-        self.bytes = 0
+        self._bytes = list(Transient())
         self._storage: dict[Value, Value] = {}
+        self._parts: dict[Value, int] = {}
         self._viewers: Counter[Value] = Counter()
 
-    def add(self, value: Value, viewing: Value | None = None) -> None:
+    def add(self, value: Value, part: int, viewing: Value | None = None) -> None:
         storage = value if viewing is None else self._storage.get(viewing)
         if storage is not None and value not in self._storage:
             self._storage[value] = storage
             self._viewers[storage] += 1
-            self.bytes += storage.nbytes if self._viewers[storage] == 1 else 0
+            if self._viewers[storage] == 1:
+                self._parts[storage] = part
+                self._bytes[part] += storage.nbytes
 
     def free(self, value: Value) -> None:
         if (storage := self._storage.pop(value, None)) is not None:
             self._viewers[storage] -= 1
-            self.bytes -= storage.nbytes if self._viewers[storage] == 0 else 0
+            if self._viewers[storage] == 0:
+                self._bytes[self._parts.pop(storage)] -= storage.nbytes
+
+    def held(self, whole_gradients: int = 0) -> Transient:
+        activation, unsharded, temporary = self._bytes
+        return Transient(activation, unsharded + whole_gradients, temporary)
+
+
+def _part_made_by(op: Op) -> int:
+    if op.bucket:
+        return _UNSHARDED
+    return _ACTIVATION if op.role == "forward" or op.site is not None else _TEMPORARY
 
 
 def _roles(training: bool) -> tuple[str, ...]:
@@ -71,13 +103,14 @@ class Estimator:
         self._bucket_of = graph.bucket_of
         self.actions = graph.schedule.actions(len(plans), graph.training)
         self._works = cache(lambda routine: [work_of(op, graph, mesh) for op in routine.ops])
+        self._course = lru_cache(maxsize=1)(lambda stage: list(self._course_once(stage)))
         self._usage: dict[Routine, Usage] = {}
         for plan in dict.fromkeys(plans):
             for chunk in range(graph.schedule.chunks):
                 memory = _Memory()
                 for role in _roles(graph.training):
                     routine = plan.routine(role, chunk)
-                    self._usage[routine] = self._walk(plan, routine, memory)
+                    self._usage[routine] = self._walk(plan, routine, role, memory)
 
     @cached_property
     def timeline(self) -> Timeline:
@@ -89,10 +122,10 @@ class Estimator:
     def routine(self, action: Action) -> Routine:
         return self.plans[action.micro].routine(action.kind.rpartition("_")[2], action.chunk)
 
-    def _walk(self, plan: Plan, routine: Routine, memory: _Memory) -> Usage:
+    def _walk(self, plan: Plan, routine: Routine, role: str, memory: _Memory) -> Usage:
         for value in routine.takes:
-            memory.add(value)
-        before, during, whole_grads = memory.bytes, [], _WholeGradients(self._bucket_of, plan)
+            memory.add(value, _ACTIVATION if role == "forward" else _TEMPORARY)
+        before, during, whole_grads = memory.held(), [], _WholeGradients(self._bucket_of, plan)
         for step in routine.steps:
             kept = set(step.outputs)
             last = {value: op for op in step.ops for value in (*op.inputs, *op.results)}
@@ -100,12 +133,12 @@ class Estimator:
             for op in step.ops:
                 for value in op.inputs:
                     if value in plan.graph.feeds:
-                        memory.add(value)
+                        memory.add(value, _ACTIVATION)
                 for index, value in enumerate(op.results):
                     is_view = op.primitive and op.primitive.view and index == 0
                     if not value.on_host and (not is_view or op.args):  # a view without an operand looks at the state
-                        memory.add(value, op.args[0] if is_view else None)
-                during.append(memory.bytes + whole_grads.during(op))
+                        memory.add(value, _part_made_by(op), op.args[0] if is_view else None)
+                during.append(memory.held(whole_grads.during(op)))
                 for value in (*op.inputs, *op.results):
                     if value in made and value not in kept and last[value] is op:
                         memory.free(value)
@@ -113,7 +146,7 @@ class Estimator:
                 memory.free(value)
         for value in routine.frees:
             memory.free(value)
-        return Usage(tuple(during), max([before, *during]), memory.bytes)
+        return Usage(tuple(during), max([*during, before], key=sum), memory.held())
 
     def _buckets(self, stage: int) -> list[Bucket]:
         return [bucket for bucket in self._graph.buckets if stage in self._graph.owners(bucket)]
@@ -123,18 +156,25 @@ class Estimator:
         graph, buckets = self._graph, self._buckets(stage)
         params, grads, optimizer = self.state_bytes(buckets)
         params += sum(v.value.nbytes for name, v in graph.variables.items() if name not in self._bucket_of)
-        course = list(self._course(stage))
-        peak = max(others + usage.peak for _, others, usage, _ in course)
-        scratch = max((self._scratch(bucket) for bucket in buckets if bucket.trainable and graph.training), default=0)
         return RankEstimate(
-            peak_bytes=params + grads + optimizer + max(peak, scratch),
+            peak_bytes=params + grads + optimizer + sum(self.at_peak(stage)),
             param_bytes=params,
             grad_bytes=grads,
             optimizer_bytes=optimizer,
-            activation_bytes=max(after for *_, after in course),
+            activation_bytes=max(sum(after) for *_, after in self._course(stage)),
             sent_bytes=round(sum(self.traffic(stage).values())),
             bubble=(timeline or self.timeline).bubble(stage),
         )
+
+    def at_peak(self, stage: int) -> Transient:
+        """What the peak holds beyond the state, at the first moment when it is reached."""
+        peaks = (others.plus(usage.peak) for _, others, usage, _ in self._course(stage))
+        return max(*peaks, self.in_update(stage), key=sum)
+
+    def in_update(self, stage: int) -> Transient:
+        """What the optimizer needs once the schedule has ended."""
+        updated = [bucket for bucket in self._buckets(stage) if bucket.trainable and self._graph.training]
+        return Transient(temporary=max(map(self._scratch, updated), default=0))
 
     def state_bytes(self, buckets: Iterable[Bucket]) -> tuple[int, int, int]:
         """What a rank holds of their weights, their gradients and their optimizer state."""
@@ -167,20 +207,20 @@ class Estimator:
         staged = min(staging.buffers * staging.tile, shard) * sum(ITEMSIZE[dtype] for dtype in away)
         return staged + 4 * min(staging.tile, shard, max(member.end - member.offset for member in bucket.members))
 
-    def _course(self, stage: int) -> Iterator[tuple[Action, int, Usage, int]]:
+    def _course_once(self, stage: int) -> Iterator[tuple[Action, Transient, Usage, Transient]]:
         """Each computing action, the bytes that other micro-batches hold meanwhile, its own, and all that stay."""
-        frames: dict[tuple[int, int], int] = {}
-        live = 0
+        frames: dict[tuple[int, int], Transient] = {}
+        live = nothing = Transient()
         closing = "forward" if not self._graph.training else "weight" if self._graph.schedule.splits else "backward"
         for action in self.actions[stage]:
             if action.peer is None:
                 usage, key = self._usage[self.routine(action)], (action.chunk, action.micro)
-                others = live - frames.pop(key, 0)
-                frames[key] = 0 if action.kind == closing else usage.after
-                live = others + frames[key]
+                others = live.minus(frames.pop(key, nothing))
+                frames[key] = nothing if action.kind == closing else usage.after
+                live = others.plus(frames[key])
                 yield action, others, usage, live
 
-    def memory_over_time(self, stage: int, timeline: Timeline) -> Iterator[tuple[float, int]]:
+    def memory_over_time(self, stage: int, timeline: Timeline) -> Iterator[tuple[float, Transient]]:
         """Each time at which the bytes beyond the persistent state change, and what they become.
 
         Within an action, ops take time in proportion to their `work`.
@@ -190,7 +230,7 @@ class Estimator:
             (_, now, end), each = spans[action], self._works(self.routine(action))
             rate = (end - now) / (sum(each) or 1)
             for own, amount in zip(usage.during, each):
-                yield now, others + own
+                yield now, others.plus(own)
                 now = min(now + amount * rate, end)
             yield end, after
 

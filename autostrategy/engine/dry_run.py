@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from functools import cache, cached_property, partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from autostrategy import limits
 from autostrategy.backend import modes
@@ -24,12 +24,26 @@ from autostrategy.errors import StrategyError
 from autostrategy.graph import Graph
 from autostrategy.graph.bounds import selections
 from autostrategy.graph.mesh import PIPELINE
-from autostrategy.graph.printer import Printer
+from autostrategy.graph.printer import Printer, chunk_starts
 from autostrategy.planner.machine import cost_model_for
 from autostrategy.schedule import Timeline
 from autostrategy.utils.terminal import show_name
 
 _ALL_RANKS_UP_TO = 16  # beyond it, one rank of each pipeline stage stands for the others
+
+
+class Diff(NamedTuple):
+    """What one pass did to the printed graph."""
+
+    name: str
+    sides: list[str]  # the lines of a unified diff that name them
+    lines: list[str]
+    cuts: dict[int, str]  # if it cut the pipeline: the line at which each chunk starts
+
+    @property
+    def around_cuts(self) -> set[int]:
+        """The lines that no fold may hide."""
+        return {index + offset for index in self.cuts for offset in (-1, 0)}
 
 
 class DryRun(Preview):
@@ -121,9 +135,13 @@ class DryRun(Preview):
     def ranks(self) -> list[dict[str, Any]]:
         """All that is predicted of each reported rank."""
         return [
-            {"rank": rank, **asdict(figures), "offloaded_bytes": self.offloaded(rank), **self._times(rank)}
+            {"rank": rank, **asdict(figures), **self._memory(rank), **self._times(rank)}
             for rank, figures in self.figures().items()
         ]
+
+    def _memory(self, rank: int) -> dict[str, int]:
+        parts = self.estimator(rank).at_peak(self.mesh.index(rank, PIPELINE))._asdict()
+        return {"offloaded_bytes": self.offloaded(rank), **{f"peak_{part}_bytes": n for part, n in parts.items()}}
 
     def times(self, rank: int, stage: int) -> Times | None:
         """Of a stage in this rank's pipeline. A replica with fewer samples waits for the others."""
@@ -179,14 +197,17 @@ class DryRun(Preview):
             "ranks": self.ranks(),
         }
 
-    def diffs(self) -> Iterator[tuple[str, list[str]]]:
+    def diffs(self) -> Iterator[Diff]:
         """Each pass that changed the graph, and its unified diff."""
         old_name, old = "traced", self.printer.graph(self.history[0][1])
         changes = self.changes()
-        for name, after in self.history:
+        for (_, before), (name, after) in pairwise(self.history):
             if name in changes:
                 new = self.printer.graph(after)
-                yield name, list(difflib.unified_diff(old, new, show_name(old_name), show_name(name), n=1, lineterm=""))
+                diff = list(difflib.unified_diff(old, new, show_name(old_name), show_name(name), n=1, lineterm=""))
+                sides, lines = diff[:2], diff[2:]
+                has_cut = after.schedule.chunks != before.schedule.chunks
+                yield Diff(name, sides, lines, chunk_starts(lines) if has_cut else {})
                 old_name, old = name, new
 
     def offloaded(self, rank: int) -> int:
@@ -204,7 +225,8 @@ def _summary(before: Graph, after: Graph) -> str:
     parts += [name if now[name] is True else f"{name}={now[name]}" for name in now if now[name] != was[name]]
     if after.buckets is not before.buckets:
         parts.append(f"buckets={len(after.buckets)}")
-    if after.schedule != before.schedule:
-        parts.append(f"{after.schedule.chunks} stages, {after.schedule.mode}")
+    if (schedule := after.schedule) != before.schedule:
+        chunks = f" of {schedule.virtual} chunks" * (schedule.virtual > 1)
+        parts.append(f"{schedule.stages} stages{chunks}, {schedule.mode}")
     rewritten = len(set(after.ops) - set(before.ops))
     return ", ".join(parts) or (f"{rewritten} ops rewritten" if rewritten else "")

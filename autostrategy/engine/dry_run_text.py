@@ -2,25 +2,35 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from itertools import groupby
 
 from autostrategy.backend.lower import executor
 from autostrategy.compiler.plan import Plan, Routine
 from autostrategy.engine.dry_run import DryRun
 from autostrategy.graph import Graph
+from autostrategy.graph.folding import folded
 from autostrategy.graph.mesh import DATA, PIPELINE
-from autostrategy.graph.printer import show_type
+from autostrategy.graph.printer import show_chunk, show_type
 from autostrategy.schedule import draw
 from autostrategy.utils.sizes import show_bytes, show_seconds
 from autostrategy.utils.terminal import printable, show_name
 
 
-def text(run: DryRun, diff: bool = False, pir: bool = False) -> str:
-    parts: list[Iterable[str]] = [_diffs(run)] if diff else []
-    parts += [_program(run, pir), _overview(run), _regions(run), _guards(run), _table(run)]
+def text(run: DryRun, diff: bool = False, pir: bool = False, fold: bool = False) -> str:
+    """With `fold`, repeated blocks of the program and of the diffs are shown once."""
+    parts: list[Iterable[str]] = [_diffs(run, fold)] if diff else []
+    program = "\n".join(_program(run, pir)).split("\n")  # a PIR program has several lines
+    parts += [_by_routine(program) if fold else program, _overview(run), _regions(run), _guards(run), _table(run)]
     if run.mesh.pp > 1:
         parts.append(["# schedule", draw(run.timeline(run.rank or 0))])
     parts.append([f"note: {printable(note)}" for note in run.notes])
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
+
+
+def _by_routine(program: list[str]) -> Iterator[str]:
+    """Each routine is folded by itself, so that all of their titles stay."""
+    for _, lines in groupby(program, lambda line: line.startswith("# rank ")):
+        yield from folded(list(lines))
 
 
 def _overview(run: DryRun) -> Iterator[str]:
@@ -48,10 +58,11 @@ def _guards(run: DryRun) -> Iterator[str]:
     yield from (printable(f"{guard.line}: {guard}") for guard in run.guards)
 
 
-def _diffs(run: DryRun) -> Iterator[str]:
+def _diffs(run: DryRun, fold: bool) -> Iterator[str]:
     changes = run.changes()
-    for name, lines in run.diffs():
-        yield from (f"# pass {show_name(name)}: {printable(changes[name])}", *lines, "")
+    for diff in run.diffs():
+        lines = folded(diff.lines, diff.around_cuts) if fold else diff.lines
+        yield from (f"# pass {show_name(diff.name)}: {printable(changes[diff.name])}", *diff.sides, *lines, "")
 
 
 def _program(run: DryRun, pir: bool) -> Iterator[str]:
@@ -77,15 +88,16 @@ def _program(run: DryRun, pir: bool) -> Iterator[str]:
 
 def _routines(run: DryRun, plan: Plan, stage: int, title: str, pir: bool) -> Iterator[str]:
     graph, printer = plan.graph, run.printer
+    peer = "chunk" if graph.schedule.virtual > 1 else "stage"
     for chunk in plan.chunks(stage):
         for role, ahead in (("forward", 1), ("backward", -1), ("weight", 0)):
             routine = plan.routine(role, chunk)
             if routine.ops or routine.takes:
-                yield f"{title}, stage {chunk}, {role}"
+                yield f"{title}, {show_chunk(graph, chunk)}, {role}"
                 for value in routine.takes:
-                    yield f"{printer.name(graph, value)} = recv(stage={chunk - ahead})  # {show_type(value)}"
+                    yield f"{printer.name(graph, value)} = recv({peer}={chunk - ahead})  # {show_type(value)}"
                 yield from _pir(run, graph, routine) if pir else printer.ops(graph, routine.ops)
-                yield from (f"send({printer.name(graph, v)}, stage={chunk + ahead})" for v in routine.gives)
+                yield from (f"send({printer.name(graph, v)}, {peer}={chunk + ahead})" for v in routine.gives)
                 yield from (f"return {show_name(n)} = {printer.name(graph, v)}" for n, v in routine.reports.items())
                 yield ""
 

@@ -1,7 +1,8 @@
 """Graphs as text that reads like Python."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from autostrategy.graph.dtypes import short
@@ -12,6 +13,7 @@ from autostrategy.utils.terminal import show_name
 
 _COMMENT_COLUMN = 72
 _LONGEST_ATTRIBUTE = 60
+_ADDED_IN_CHUNK = re.compile(r"\+.*[ #] (stage \d+(?:, chunk \d+)?)")
 
 
 def show_type(value: Value | Meta) -> str:
@@ -23,6 +25,21 @@ def show_type(value: Value | Meta) -> str:
     if isinstance(value, Value):
         remarks += ["pending"] * value.pending + ["on host"] * value.on_host
     return " ".join([f"{short(value.dtype)}[{', '.join(dims)}]", *remarks])
+
+
+def show_chunk(graph: Graph, chunk: int) -> str:
+    """A chunk is named only where a stage has several."""
+    schedule = graph.schedule
+    return f"stage {schedule.owner(chunk)}" + f", chunk {chunk}" * (schedule.virtual > 1)
+
+
+def chunk_starts(diff: Sequence[str]) -> dict[int, str]:
+    """The index of each chunk's first added line in a diff of printed graphs, with the chunk as it is shown."""
+    starts: dict[str, int] = {}
+    for index, line in enumerate(diff):
+        if found := _ADDED_IN_CHUNK.fullmatch(line):
+            starts.setdefault(found[1], index)
+    return {index: chunk for chunk, index in starts.items()}
 
 
 def _feed_name(feed: Feed) -> str:
@@ -59,7 +76,7 @@ class Printer:
         remarks = [show_type(op.result) if op.results else "", show_name(op.layer)]
         remarks.append(op.origin and f"<{show_name(op.origin)}>")
         if graph.schedule.chunks > 1 and op.role != "update":
-            remarks.append(f"stage {op.stage}")
+            remarks.append(show_chunk(graph, op.stage))
         comment = "  ".join(filter(None, remarks))
         return f"{code:<{_COMMENT_COLUMN}}  # {comment}" if comment else code
 

@@ -7,11 +7,12 @@ grow with the world size.
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from autostrategy.graph.folding import folds
 from autostrategy.graph.mesh import DATA
-from autostrategy.report.shorten import repeats, thinned
+from autostrategy.report.shorten import thinned
 
 if TYPE_CHECKING:
-    from autostrategy.engine.dry_run import DryRun
+    from autostrategy.engine.dry_run import Diff, DryRun
 
 _SLICES = 2000  # of one memory curve, at most
 _ALL_SLICES = 32000  # of one pipeline's curves together
@@ -36,6 +37,7 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
         "samples": run.samples,
         "schedule": {"mode": schedule.mode, "virtual": schedule.virtual, "splits": schedule.splits},
         "seconds": run.seconds,
+        "has_extra_rounds": run.plan(0).passes > 1,
         "cluster": cluster,
         "notes": run.notes,
         **run.python(),
@@ -47,7 +49,7 @@ def contents(run: "DryRun", title: str) -> dict[str, Any]:
             for own, row in zip(sizes, run.micro_batches)
         ],
         "pipelines": [_pipeline(run, mesh.rank({DATA: sizes.index(own)}), own) for own in distinct],
-        "passes": [_pass(name, changes[name], diff) for name, diff in run.diffs()],
+        "passes": [_pass(diff, changes[diff.name]) for diff in run.diffs()],
     }
 
 
@@ -63,18 +65,25 @@ def _stage(run: "DryRun", rank: int, stage: int) -> dict[str, Any]:
     return {
         **asdict(estimator.figures(stage, timeline)),
         "offloaded_bytes": estimator.offloaded_bytes(stage),
+        "at_peak": estimator.at_peak(stage),
+        "in_update": estimator.in_update(stage),
         "traffic": estimator.traffic(stage),
         "times": times and times._asdict(),
-        "memory": [(_rounded(time), nbytes) for time, nbytes in curve],
+        "memory": [(_rounded(time), *parts) for time, parts in curve],
         "spans": [
             (_rounded(start), _rounded(end), *action) for action, start, end in timeline.spans[stage] if end > start
         ],
     }
 
 
-def _pass(name: str, change: str, diff: list[str]) -> dict[str, Any]:
-    lines = diff[2:]  # without the two that name the sides
-    return {"name": name, "change": change, "lines": lines, "repeats": repeats(lines)}
+def _pass(diff: "Diff", change: str) -> dict[str, Any]:
+    return {
+        "name": diff.name,
+        "change": change,
+        "lines": diff.lines,
+        "cuts": list(diff.cuts.items()),
+        "folds": list(folds(diff.lines, diff.around_cuts)),
+    }
 
 
 def _rounded(time: float) -> float:

@@ -13,7 +13,10 @@ from autostrategy.report.contents import contents
 if TYPE_CHECKING:
     from autostrategy.engine.dry_run import DryRun
 
-_SCRIPTS = ("common", "summary", "mesh", "chart", "timeline", "memory", "bars", "regions", "passes", "main")
+_SCRIPTS = (
+    *("common", "tips", "summary", "chooser", "mesh", "chart", "timeline", "memory"),
+    *("bars", "regions", "passes", "address", "main"),
+)
 
 
 def render(run: "DryRun", title: str) -> str:

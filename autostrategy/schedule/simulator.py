@@ -37,7 +37,7 @@ class Timeline:
         return max((row[-1].end for row in self.spans if row), default=0.0)
 
     def bubble(self, rank: int) -> float:
-        """The share of the whole length in which `rank` computes nothing; transfers count as idle."""
+        """The share of the whole length in which `rank` waits for other stages, or sends to or receives from them."""
         busy = sum(end - start for action, start, end in self.spans[rank] if action.peer is None)
         return max(0.0, 1 - busy / self.length) if self.length else 0.0
 

@@ -6,6 +6,7 @@ const stretch = { start: 0, end: duration };
 const SHORTEST_STRETCH = duration / 2000;
 const charts = [];
 const [LEFT, RIGHT, AXIS] = [68, 52, 22]; // margins in pixels
+const [PAPER_WIDTH, PAPER_DENSITY] = [680, 3];
 
 // Without a cluster, times are shares of the whole.
 const timeUnit = !cluster ? [duration / 100, "%"] : duration < 1 ? [1e-3, " ms"] : [1, " s"];
@@ -33,12 +34,14 @@ function zoom(middle, length) {
 
 class Chart {
   // `paint(chart)` draws, `describe(time, y)` gives a tip's lines, and `pick(y)` answers a click.
-  constructor(canvas, { height, paint, describe, pick }) {
+  // `step(time, arrow)` gives the time and the y to which an arrow key leads.
+  constructor(canvas, { height, paint, describe, pick, step }) {
     Object.assign(this, { canvas, height, paint, pen: canvas.getContext("2d") });
     canvas.style.height = `${height + AXIS}px`;
     explain(canvas, ({ offsetX: x, offsetY: y }) =>
-      x >= LEFT && x <= this.right && y < height ? describe(this.time(x), y) : null,
+      x >= LEFT && y < height ? describe(x <= this.right ? this.time(x) : null, y) : null,
     );
+    this.listenForKeys(describe, step);
     this.listenForDrags(pick);
     new ResizeObserver(() => this.draw()).observe(canvas);
     charts.push(this);
@@ -82,10 +85,12 @@ class Chart {
 
   draw() {
     const { canvas, pen, height } = this;
-    Object.assign(this, { right: canvas.clientWidth - RIGHT, colours: {} });
-    canvas.width = canvas.clientWidth * devicePixelRatio;
-    canvas.height = canvas.clientHeight * devicePixelRatio;
-    pen.scale(devicePixelRatio, devicePixelRatio);
+    const isPrinting = document.documentElement.classList.contains("printing");
+    const [width, density] = isPrinting ? [PAPER_WIDTH, PAPER_DENSITY] : [canvas.clientWidth, devicePixelRatio];
+    Object.assign(this, { right: width - RIGHT, density, colours: {} });
+    canvas.width = width * density;
+    canvas.height = (height + AXIS) * density;
+    pen.scale(density, density);
     pen.textBaseline = "middle";
     const [size, unit] = timeUnit;
     for (const tick of ticks(stretch.start / size, stretch.end / size, Math.max(3, (this.right - LEFT) / 90))) {
@@ -93,6 +98,25 @@ class Chart {
       this.text("muted", `${tick}${unit}`, this.x(tick * size), height + 14, "center");
     }
     this.paint(this);
+  }
+
+  listenForKeys(describe, step) {
+    const { canvas } = this;
+    const cursor = element("div", { className: "cursor", hidden: true });
+    let time = 0;
+    const move = (arrow) => {
+      let y;
+      [time, y] = step(clamp(time, stretch.start, stretch.end), arrow);
+      if (time < stretch.start || time > stretch.end) zoom(time, stretch.end - stretch.start);
+      const box = canvas.getBoundingClientRect();
+      cursor.hidden = false;
+      cursor.style.left = `${this.x(time)}px`;
+      showTip(describe(time, y), box.left + this.x(time), box.top + y);
+    };
+    canvas.after(cursor);
+    onArrows(canvas, move);
+    canvas.addEventListener("focusin", () => canvas.matches(":focus-visible") && move([0, 0]));
+    for (const kind of ["blur", "pointerdown"]) canvas.addEventListener(kind, () => (cursor.hidden = true));
   }
 
   listenForDrags(pick) {
@@ -121,6 +145,16 @@ class Chart {
       from = null;
       brush.hidden = true;
     };
+  }
+}
+
+// A canvas is printed as the picture that it holds, so it is drawn anew in the paper's width and colours.
+function startPrinting() {
+  for (const kind of ["beforeprint", "afterprint"]) {
+    addEventListener(kind, () => {
+      document.documentElement.classList.toggle("printing", kind === "beforeprint");
+      charts.forEach((chart) => chart.draw());
+    });
   }
 }
 

@@ -22,7 +22,14 @@ const most = (numbers) => numbers.reduce((largest, number) => Math.max(largest, 
 const clamp = (number, low, high) => Math.max(low, Math.min(high, number));
 
 const rankAt = ({ dp, pp, column }) => dp * replicaSize + pp * stageSize + column;
-const indexAlong = (rank, axis) => Math.floor(rank / sizeOf(data.axes.slice(data.axes.indexOf(axis) + 1))) % mesh[axis];
+// ep adds no ranks: it counts within each group of neighbouring replicas.
+const expertGroup = mesh.ep ?? 1;
+const namedAxes = expertGroup > 1 ? ["dp", "ep", ...data.axes.slice(1)] : data.axes;
+
+function indexAlong(rank, axis) {
+  if (axis === "ep") return indexAlong(rank, "dp") % expertGroup;
+  return Math.floor(rank / sizeOf(data.axes.slice(data.axes.indexOf(axis) + 1))) % mesh[axis];
+}
 
 function locate(rank) {
   const [dp, pp] = [indexAlong(rank, "dp"), indexAlong(rank, "pp")];
@@ -37,6 +44,8 @@ const groups = data.pipelines.flatMap((_, index) => {
   return range(mesh.pp).map((pp) => ({ ...locate(rankAt({ dp: replicas[0], pp, column: 0 })), replicas }));
 });
 
+const ranksIn = (some) => sum(some.map(({ replicas }) => replicas.length * stageSize));
+
 let chosen = locate(data.rank);
 const followers = [];
 
@@ -47,9 +56,20 @@ function choose(rank) {
 
 const showCount = (number) => number.toLocaleString("en-US");
 const counted = (number, one, many = `${one}s`) => `${showCount(number)} ${number === 1 ? one : many}`;
+const capitalized = (words) => words[0].toUpperCase() + words.slice(1);
 const showShare = (share) => `${(100 * share).toFixed(1)}%`;
 const showPlace = ({ rank, host }) =>
-  [...data.axes.map((axis) => `${axis} ${indexAlong(rank, axis)}`), ...(hostCount > 1 ? [`host ${host}`] : [])].join(" · ");
+  [...namedAxes.map((axis) => `${axis} ${indexAlong(rank, axis)}`), ...(hostCount > 1 ? [`host ${host}`] : [])].join(" · ");
+
+// Ascending numbers, with neighbours joined: "0–2, 5".
+function showRuns(numbers) {
+  const runs = [];
+  for (const number of numbers) {
+    if (runs.at(-1)?.[1] === number - 1) runs.at(-1)[1] = number;
+    else runs.push([number, number]);
+  }
+  return runs.map(([first, last]) => (last > first ? `${first}–${last}` : first)).join(", ");
+}
 
 function byteUnit(bytes) {
   const power = clamp(Math.floor(Math.log2(bytes) / 10), 0, 4);
@@ -74,32 +94,36 @@ function element(tag, properties = {}, ...children) {
   return made;
 }
 
-const swatch = (colour) => element("i", { className: "swatch", style: { background: `var(--${colour})` } });
+// A transfer is drawn as a line through the bubble, and so is its key.
+const TRANSFER_KEY = "linear-gradient(var(--idle) 40%, var(--transfer) 40% 60%, var(--idle) 60%)";
+const swatch = (colour) =>
+  element("i", { className: "swatch", style: { background: colour === "transfer" ? TRANSFER_KEY : `var(--${colour})` } });
 const keyed = ({ colour, name }) => element("span", {}, swatch(colour), name);
 
-function showTip(event, lines) {
-  const tip = find("#tip");
-  tip.hidden = !lines;
-  if (!lines) return;
-  tip.textContent = lines.join("\n");
-  const below = event.clientY + 16;
-  tip.style.left = `${clamp(event.clientX + 12, 4, document.documentElement.clientWidth - tip.offsetWidth - 4)}px`;
-  tip.style.top = `${below + tip.offsetHeight < innerHeight ? below : event.clientY - tip.offsetHeight - 8}px`;
-}
-
-function explain(target, linesAt) {
-  target.addEventListener("pointermove", (event) => showTip(event, linesAt(event)));
-  target.addEventListener("pointerleave", (event) => showTip(event, null));
-}
+// What ranks are compared by. Two that show the same figure are tied, whatever digits lie beyond it.
+const MEASURES = {
+  "peak memory": { field: "peak_bytes", show: showBytes },
+  traffic: { field: "sent_bytes", show: showBytes },
+  bubble: { field: "bubble", show: showShare },
+};
 
 const stateBytes = (stage) => stage.param_bytes + stage.grad_bytes + stage.optimizer_bytes;
 const overflows = (stage) => Boolean(cluster) && stage.peak_bytes > cluster.memory;
 
-function memoryParts(stage, passing) {
-  return [
-    { colour: "params", name: "parameters", amount: stage.param_bytes },
-    { colour: "grads", name: "gradients", amount: stage.grad_bytes },
-    { colour: "optimizer", name: "optimizer state", amount: stage.optimizer_bytes },
-    { colour: "activations", name: "activations and temporaries", amount: passing },
-  ];
+const MEMORY_KINDS = [
+  { colour: "params", name: "parameters" },
+  { colour: "grads", name: "gradients" },
+  { colour: "optimizer", name: "optimizer state" },
+  { colour: "activations", name: "activations" },
+  { colour: "unsharded", name: "unsharded copies" },
+  { colour: "temporaries", name: "temporaries" },
+];
+const hasUnsharded = groups.some(({ stage }) => stage.memory.some(([, , unsharded]) => unsharded > 0));
+
+// All that a rank holds at one moment, from the bottom up. `transient` has the bytes of the last three kinds.
+function memoryParts(stage, transient = stage.at_peak) {
+  const amounts = [stage.param_bytes, stage.grad_bytes, stage.optimizer_bytes, ...transient];
+  return MEMORY_KINDS.map((kind, index) => ({ ...kind, amount: amounts[index] })).filter(
+    ({ colour }) => hasUnsharded || colour !== "unsharded",
+  );
 }

@@ -1,10 +1,14 @@
 find("#report").hidden = false;
+startTips();
 startSummary();
+startChooser();
 startMesh();
 startTimeline();
 startMemory();
 startZooming();
+startPrinting();
 startBars();
 startRegions();
 startPasses();
 choose(data.rank);
+startAddress();

@@ -1,11 +1,6 @@
 // The ranks: a block for each replica, with a row for each stage and a column for each part of a split tensor.
 
 const MOST_CELLS = 2048; // of a larger world, only the replicas around the chosen rank are drawn
-const COLOURINGS = {
-  "peak memory": { field: "peak_bytes", show: showBytes },
-  traffic: { field: "sent_bytes", show: showBytes },
-  bubble: { field: "bubble", show: showShare },
-};
 const HOST_COLOURS = ["forward", "weight", "backward", "transfer", "update", "mp", "dp"];
 const cells = new Map();
 
@@ -26,43 +21,62 @@ function drawMesh() {
   };
   const block = (dp) => {
     const grid = element("div", { className: "cells", style: { gridTemplateColumns: `repeat(${stageSize}, auto)` } });
+    const names = [`dp ${dp}`, ...(expertGroup > 1 ? [`ep ${dp % expertGroup}`] : [])];
+    const label = (name) => element("span", {}, name);
     grid.append(...range(replicaSize, dp * replicaSize).map(cell));
-    return element("div", { className: "replica" }, element("p", {}, `dp ${dp}`), grid);
+    return element("div", { className: "replica" }, element("p", {}, ...names.map(label)), grid);
   };
   cells.clear();
   const holder = find("#replicas");
-  holder.classList.toggle("dense", replicaSize === 1);
+  holder.classList.toggle("dense", replicaSize === 1 && !(isNumbered && expertGroup > 1));
   holder.classList.toggle("narrow", replicaSize > 1 && width * stageSize < 40);
   holder.style.setProperty("--width", `${width}px`);
   holder.style.setProperty("--height", `${height}px`);
   holder.replaceChildren(...replicas.map(block));
+  const columns = stageAxes.filter((axis) => mesh[axis] > 1).join(" × ");
+  const layout = ["Blocks are replicas (dp)", ...(mesh.pp > 1 ? ["rows are stages (pp)"] : [])];
+  if (columns) layout.push(`columns count along ${columns}`);
   const about = [
-    replicaSize > 1 ? `Blocks are replicas (dp), rows are stages (pp), columns are parts (${stageAxes.join(", ")}).` : "",
+    replicaSize > 1 ? `${layout.join(", ")}.` : "",
+    expertGroup > 1 ? `Each group of ${expertGroup} neighbouring replicas divides the experts (ep).` : "",
     replicas.length < mesh.dp ? `Showing dp ${first} to ${replicas.at(-1)}; type a rank to see others.` : "",
-    worldSize > 1 ? "Click a rank." : "",
+    worldSize > 1 ? "Choose a rank." : "",
   ];
   find("#mesh-about").textContent = about.join(" ");
   colourMesh();
 }
 
-function colourMesh() {
-  const colouring = COLOURINGS[find("#colouring").value];
-  const amounts = colouring ? groups.map(({ stage }) => stage[colouring.field]) : [];
-  const [low, high] = [Math.min(...amounts), Math.max(...amounts)];
-  const floor = Math.min(low, 0.75 * high); // a slight difference must look slight
+const shade = (depth) => `color-mix(in srgb, var(--high) ${Math.round(100 * depth)}%, var(--low))`;
+
+// Each function colours the cells, and returns its legend.
+function colourByHost() {
   for (const [rank, cell] of cells) {
-    const { stage, host } = locate(rank);
-    const depth = colouring && high ? (stage[colouring.field] - floor) / (high - floor) : 0;
-    cell.classList.toggle("deep", !colouring || depth > 0.55);
-    cell.style.background = colouring
-      ? `color-mix(in srgb, var(--high) ${Math.round(100 * depth)}%, var(--low))`
-      : `var(--${HOST_COLOURS[host % HOST_COLOURS.length]})`;
+    cell.classList.add("deep");
+    cell.style.background = `var(--${HOST_COLOURS[locate(rank).host % HOST_COLOURS.length]})`;
   }
-  const legend = [];
-  if (!colouring)
-    legend.push([`${counted(hostCount, "host")} of ${counted(cluster.devices, "device")}; the colours repeat`]);
-  else if (high > low) legend.push([colouring.show(floor), element("i", { className: "ramp" }), colouring.show(high)]);
-  else if (worldSize > 1) legend.push([`${colouring.show(high)} on every rank`]);
+  const remark = hostCount > HOST_COLOURS.length ? "; the colours repeat" : "";
+  return [`${counted(hostCount, "host")} of ${counted(cluster.devices, "device")}${remark}`];
+}
+
+function colourBy({ field, show }) {
+  const amounts = groups.map(({ stage }) => stage[field]).sort((a, b) => a - b);
+  const tiedAt = new Map(amounts.map((amount) => [show(amount), amount]));
+  const [low, high] = [amounts[0], amounts.at(-1)];
+  const floor = Math.min(low, 0.75 * high); // a slight difference must look slight
+  const depthOf = (amount) => (high ? (tiedAt.get(show(amount)) - floor) / (high - floor) : 0);
+  for (const [rank, cell] of cells) {
+    const depth = depthOf(locate(rank).stage[field]);
+    cell.classList.toggle("deep", depth > 0.55);
+    cell.style.background = shade(depth);
+  }
+  if (tiedAt.size === 1) return worldSize > 1 ? [`${show(high)} on every rank`] : [];
+  const background = `linear-gradient(90deg, ${shade(depthOf(low))}, ${shade(1)})`;
+  return [show(low), element("i", { className: "ramp", style: { background } }), show(high)];
+}
+
+function colourMesh() {
+  const measure = MEASURES[find("#colouring").value];
+  const legend = [measure ? colourBy(measure) : colourByHost()];
   if (hostCount > 1) legend.push([element("i", { className: "swatch neighbour" }), "on the chosen rank's host"]);
   find("#mesh-legend").replaceChildren(...legend.map((parts) => element("span", {}, ...parts)));
 }
@@ -72,19 +86,29 @@ function markMesh() {
   for (const [rank, cell] of cells) {
     cell.classList.toggle("chosen", rank === chosen.rank);
     cell.classList.toggle("neighbour", hostCount > 1 && locate(rank).host === chosen.host);
+    cell.tabIndex = rank === chosen.rank ? 0 : -1; // the whole mesh is one stop of the Tab key
   }
+}
+
+// Left and right run along a row, through all the blocks.
+function moveInMesh([across, down]) {
+  const place = clamp(chosen.dp * stageSize + chosen.column + across, 0, mesh.dp * stageSize - 1);
+  const pp = clamp(chosen.pp + down, 0, mesh.pp - 1);
+  choose(rankAt({ dp: Math.floor(place / stageSize), pp, column: place % stageSize }));
+  cells.get(chosen.rank).focus({ focusVisible: true });
 }
 
 function startMesh() {
   const [holder, select] = [find("#replicas"), find("#colouring")];
-  select.append(...[...Object.keys(COLOURINGS), ...(hostCount > 1 ? ["host"] : [])].map((name) => new Option(name)));
+  select.append(...[...Object.keys(MEASURES), ...(hostCount > 1 ? ["host"] : [])].map((name) => new Option(name)));
   select.parentElement.hidden = worldSize === 1;
   select.onchange = colourMesh;
   holder.onclick = ({ target }) => target.matches(".cell") && choose(Number(target.value));
+  onArrows(holder, moveInMesh);
   explain(holder, ({ target }) => {
     if (!target.matches(".cell")) return null;
     const at = locate(Number(target.value));
-    const figures = Object.entries(COLOURINGS).map(([name, { field, show }]) => `${name} ${show(at.stage[field])}`);
+    const figures = Object.entries(MEASURES).map(([name, { field, show }]) => `${name} ${show(at.stage[field])}`);
     return [`Rank ${at.rank}`, showPlace(at), ...figures];
   });
   followers.push(markMesh);

@@ -8,13 +8,30 @@ function showSizes(sizes) {
 function facts() {
   const { mode, virtual } = data.schedule;
   const microBatches = counted(data.pipelines[0].sizes.length, "micro-batch", "micro-batches");
+  const within = [...(expertGroup > 1 ? [`ep ${expertGroup}`] : []), ...(mesh.sp ? ["sp"] : [])];
   return [
     `${counted(worldSize, "rank")} on ${data.device}${hostCount > 1 ? `, ${counted(hostCount, "host")}` : ""}`,
-    data.axes.map((axis) => `${axis} ${mesh[axis]}`).join(" × ") + (mesh.sp ? " with sp" : ""),
+    data.axes.map((axis) => `${axis} ${mesh[axis]}`).join(" × ") + (within.length ? ` with ${within.join(" and ")}` : ""),
     `batch of ${showCount(data.samples)}`,
     `${microBatches} of ${showSizes(data.pipelines.flatMap((pipeline) => pipeline.sizes))}`,
     ...(mesh.pp > 1 ? [virtual > 1 ? `${mode}, ${virtual} chunks a stage` : mode] : []),
   ];
+}
+
+// The highest figure of any rank, and words for all the ranks that have it.
+function highest({ field, show }) {
+  const value = show(most(groups.map(({ stage }) => stage[field])));
+  const tied = groups.filter(({ stage }) => show(stage[field]) === value);
+  const count = ranksIn(tied);
+  if (count === worldSize) return [value, count > 1 ? "on every rank" : "on the one rank"];
+  if (count === 1) return [value, `most on rank ${tied[0].rank}`];
+  const distinct = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
+  const [stages, replicas] = [distinct(tied.map(({ pp }) => pp)), distinct(tied.flatMap((group) => group.replicas))];
+  const places = [
+    ...(stages.length < mesh.pp ? [`stage${stages.length > 1 ? "s" : ""} ${showRuns(stages)}`] : []),
+    ...(replicas.length < mesh.dp ? [`dp ${showRuns(replicas)}`] : []),
+  ];
+  return [value, `most on ${counted(count, "rank")}${places.length ? ` of ${places.join(", ")}` : ""}`];
 }
 
 function tiles() {
@@ -26,43 +43,53 @@ function tiles() {
       element("b", { className }, value),
       element("p", {}, remark),
     );
-  const worst = (field) => groups.reduce((found, group) => (group.stage[field] > found.stage[field] ? group : found));
-  const where = (field) => {
-    if (new Set(groups.map(({ stage }) => stage[field])).size > 1) return `most on rank ${worst(field).rank}`;
-    return worldSize > 1 ? "on every rank" : "on the one rank";
-  };
-  const [fullest, idlest, loudest] = ["peak_bytes", "bubble", "sent_bytes"].map(worst);
-  const isOver = overflows(fullest.stage);
+  const [[peak, fullest], [bubble, idlest]] = [highest(MEASURES["peak memory"]), highest(MEASURES.bubble)];
+  const isOver = groups.some(({ stage }) => overflows(stage));
   const room = cluster ? `; ${isOver ? "does not fit" : "fits"} in ${showBytes(cluster.memory)}` : "";
   return [
     cluster
       ? tile("Time of an update", showSeconds(data.seconds), cluster.label)
       : tile("Time of an update", "unknown", "give --cluster or --device gpu", "quiet"),
-    tile("Peak memory", showBytes(fullest.stage.peak_bytes), where("peak_bytes") + room, isOver ? "bad" : ""),
-    tile("Pipeline bubble", showShare(idlest.stage.bubble), mesh.pp > 1 ? where("bubble") : "there is one stage"),
-    tile("Sent by a rank", showBytes(loudest.stage.sent_bytes), where("sent_bytes")),
+    tile("Peak memory", peak, fullest + room, isOver ? "bad" : ""),
+    tile("Pipeline bubble", bubble, mesh.pp > 1 ? idlest : "there is one stage"),
+    tile("Sent by a rank", ...highest(MEASURES.traffic)),
   ];
 }
 
+const TIME_PARTS = {
+  compute: "Computing",
+  communication: "Communicating",
+  optimizer: "Updating",
+  idle: "Waiting or sending",
+};
+
 function showFigures() {
   const { stage, dp } = chosen;
-  const rows = [
-    [`Rank ${chosen.rank} takes`, counted(data.replicas[dp].samples, "sample")],
-    ["Peak memory", showBytes(stage.peak_bytes), overflows(stage) ? "bad" : ""],
-    ["Parameters", showBytes(stage.param_bytes)],
-    ["Gradients", showBytes(stage.grad_bytes)],
-    ["Optimizer state", showBytes(stage.optimizer_bytes)],
-    ["Kept activations", showBytes(stage.activation_bytes)],
-    ...(stage.offloaded_bytes ? [["Offloaded", showBytes(stage.offloaded_bytes)]] : []),
-    ["Sent", showBytes(stage.sent_bytes)],
-    ["Bubble", showShare(stage.bubble)],
-  ];
-  const names = { compute: "Computing", communication: "Communicating", optimizer: "Updating", idle: "Waiting" };
-  for (const [part, seconds] of Object.entries(stage.times ?? {}))
-    rows.push([names[part] ?? part, showSeconds(seconds)]);
   const entry = ([name, value, className = ""]) =>
     element("div", {}, element("dt", {}, name), element("dd", { className }, value));
-  find("#figures").replaceChildren(...rows.map(entry));
+  const list = (rows, className = "") => element("dl", { className }, ...rows.map(entry));
+  const total = (id, whole, parts) =>
+    element("div", { id, className: "total" }, list([whole]), list(parts, "parts"));
+  const lists = [
+    list([
+      [`Rank ${chosen.rank} takes`, counted(data.replicas[dp].samples, "sample")],
+      ...(mesh.cp > 1 ? [["Of each sequence", `1/${mesh.cp}`]] : []),
+      ...(expertGroup > 1 ? [["Of the experts", `1/${expertGroup}`]] : []),
+      ["Sent", showBytes(stage.sent_bytes)],
+      ["Bubble", showShare(stage.bubble)],
+      ...(stage.offloaded_bytes ? [["Offloaded", showBytes(stage.offloaded_bytes)]] : []),
+    ]),
+    total(
+      "peak-parts",
+      ["Peak memory", showBytes(stage.peak_bytes), overflows(stage) ? "bad" : ""],
+      memoryParts(stage).map(({ name, amount }) => [capitalized(name), showBytes(amount)]),
+    ),
+  ];
+  if (stage.times) {
+    const parts = Object.entries(stage.times).map(([part, seconds]) => [TIME_PARTS[part], showSeconds(seconds)]);
+    lists.push(total("time-parts", ["Time", showSeconds(sum(Object.values(stage.times)))], parts));
+  }
+  find("#figures").replaceChildren(...lists);
 }
 
 function startSummary() {
@@ -70,12 +97,5 @@ function startSummary() {
   find("#facts").append(...facts().map((fact) => element("li", {}, fact)));
   find("#tiles").append(...tiles());
   find("#notes").append(...data.notes.map((note) => element("li", {}, note)));
-  const input = find("#rank");
-  input.max = worldSize - 1;
-  input.oninput = () => input.value !== "" && input.validity.valid && choose(input.valueAsNumber);
-  input.onblur = () => (input.value = chosen.rank);
-  followers.push(showFigures, () => {
-    if (input.valueAsNumber !== chosen.rank) input.value = chosen.rank;
-    find("#place").textContent = showPlace(chosen);
-  });
+  followers.push(showFigures);
 }

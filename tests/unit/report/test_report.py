@@ -7,17 +7,19 @@ import json
 import os
 import re
 import shutil
+import zlib
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 
 import extra_axis
 import pytest
 
 from autostrategy.cli import main
-from autostrategy.report.shorten import Repeat, repeats, thinned
-from autostrategy.utils.sizes import show_bytes
+from autostrategy.report.shorten import thinned
+from autostrategy.utils.sizes import read_bytes, show_bytes
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data"
 UNEVEN = ("3d", "--world-size", 8, "--batch-size", 19, "--seq-len", 16, "--device", "gpu", "--json")
+AT_PEAK = ("peak_activation_bytes", "peak_unsharded_bytes", "peak_temporary_bytes")
 SCRIPT = """
 import os, sys, numpy, paddle
 from autostrategy import auto
@@ -77,18 +79,18 @@ def browser():
 
 
 @contextmanager
-def opened(browser, path, width=1280):
+def opened(browser, path, width=1280, address="", **options):
     """The page must ask for nothing but itself, and raise no error or dialog."""
-    page, events = browser.new_page(viewport={"width": width, "height": 1200}), []
+    page, events = browser.new_page(viewport={"width": width, "height": 1200}, **options), []
     for kind in ("console", "pageerror", "dialog"):
         page.on(kind, lambda event: events.append(str(event)))
     page.on("request", lambda request: events.append(request.url))
-    page.goto(path.as_uri())
+    page.goto(path.as_uri() + address)
     page.wait_for_selector("summary")
     yield page
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     page.close()
-    assert [event for event in events if not event.startswith("blob:")] == [path.as_uri()]
+    assert {event for event in events if not event.startswith("blob:")} == {path.as_uri()}
 
 
 def figure(page, name):
@@ -111,13 +113,15 @@ def test_the_page_holds_the_figures_that_json_prints(uneven):
     for rank in printed["ranks"]:
         pipeline = data["pipelines"][data["replicas"][rank["rank"] // 4]["pipeline"]]
         stage = pipeline["stages"][rank["rank"] // 2 % 2]
+        stage |= dict(zip(AT_PEAK, stage["at_peak"], strict=True))
         assert {name: stage[name] for name in rank if "_bytes" in name} == {
             name: value for name, value in rank.items() if "_bytes" in name
         }
         assert stage["times"] == {part: rank[f"{part}_seconds"] for part in stage["times"]}
         assert sum(stage["traffic"].values()) == pytest.approx(rank["sent_bytes"], abs=1)
         state = rank["param_bytes"] + rank["grad_bytes"] + rank["optimizer_bytes"]
-        assert state + max(nbytes for _, nbytes in stage["memory"]) <= rank["peak_bytes"]
+        assert state + sum(stage["at_peak"]) == rank["peak_bytes"]
+        assert max(sum(point[1:]) for point in [*stage["memory"], [0, *stage["in_update"]]]) == sum(stage["at_peak"])
         assert sorted(span[4] for span in stage["spans"] if span[2] == "forward") == [0, 1, 2, 3]
 
 
@@ -165,25 +169,21 @@ def test_a_failed_compile_leaves_the_destination_as_it_was(tmp_path):
 
 
 def test_thinning_keeps_every_spike_and_the_end():
-    points = [(time, 10 + time % 3) for time in range(10_000)]
-    points[1234], points[7777] = (1234, 99), (7777, 0)
+    points = [(time, (10, time % 3)) for time in range(10_000)]
+    points[1234], points[7777] = (1234, (1, 99)), (7777, (0, 0))
     kept = list(thinned(points, 10_000, 50))
     assert len(kept) <= 150 and kept == sorted(kept) and set(kept) <= set(points)
-    assert {(1234, 99), (7777, 0), points[-1]} <= set(kept)
+    assert {points[1234], points[7777], points[-1]} <= set(kept)
 
 
-def test_blocks_fold_if_only_their_numbering_differs():
-    def block(number, width=8, sign="+"):
-        return [
-            f"@@ -{7 * number} +{9 * number} @@",
-            f"{sign}v{number} = matmul(g{number}, blocks.{number}.weight)  # f32[4, {width}]  stage {number // 2}",
-            f"+update(bucket=bucket{number})",
-        ]
-
-    lines = ["+first", *(line for number in range(8, 13) for line in block(number))]
-    assert repeats(lines) == [Repeat(start=4, period=3, times=4)]
-    assert repeats([*lines, *block(13, width=16)]) == repeats([*lines, *block(13, sign="-")]) == repeats(lines)
-    assert repeats([f"+scale(v1, 0.{digit})" for digit in range(10)]) == []
+def test_the_peaks_parts_follow_from_the_model():
+    """Each of 8 layers has 2048 x 2048 weights, and a rank has 16 samples."""
+    weights, rows = 4 * 2048 * 2048, 4 * 16 * 2048
+    options = ("--world-size", 2, "--model", "mlp", "--rank", 0, "--json")
+    (plain,), (sharded,) = (json.loads(dry_run(preset, *options))["ranks"] for preset in ("dp", "sharding3"))
+    assert plain["peak_unsharded_bytes"] == 0 and sharded["peak_unsharded_bytes"] >= weights
+    for rank in (plain, sharded):
+        assert rows <= rank["peak_activation_bytes"] <= 20 * rows
 
 
 def test_a_new_axis_is_shown_like_the_others(browser, tmp_path):
@@ -216,7 +216,7 @@ def test_choosing_a_rank_shows_its_figures(browser, uneven):
             page.fill("#rank", bad)
             assert page.inner_text(".cell.chosen") == "5"
         assert tip_at(page, "timeline", 0.01, 0.25).startswith("Stage 0: forward\nmicro-batch 0")
-        assert tip_at(page, "timeline", 0.01, 0.75) == "Stage 1: idle"
+        assert tip_at(page, "timeline", 0.01, 0.75).startswith("Stage 1: idle\n")
         assert f"parameters {show_bytes(printed['ranks'][5]['param_bytes'])}" in tip_at(page, "memory", 0.5, 0.5)
 
 
@@ -236,7 +236,7 @@ def test_a_thousand_ranks(browser, large):
         page.mouse.down()
         tip_at(page, "timeline", 0.02, 0.5)
         page.mouse.up()
-        assert tip_at(page, "timeline", 0.9, 0.99) == "Stage 15: idle"
+        assert tip_at(page, "timeline", 0.9, 0.99).startswith("Stage 15: idle\n")
         assert tip_at(page, "memory", 0.5, 0.5) != whole
         page.click("#zoom-all")
         assert tip_at(page, "memory", 0.5, 0.5) == whole
@@ -251,6 +251,155 @@ def test_a_thousand_ranks(browser, large):
         assert page.locator(".lines div").all_text_contents() == lines
         page.set_viewport_size({"width": 390, "height": 800})
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def test_the_visible_memory_adds_up_to_the_peak(browser, tmp_path):
+    options = ("--world-size", 4, "--model", "resnet18", "--json", "--html", tmp_path / "a.html")
+    rank = json.loads(dry_run("sharding3", *options))["ranks"][0]
+    with opened(browser, tmp_path / "a.html") as page:
+        peak, *parts = map(read_bytes, page.locator("#peak-parts dd").all_inner_texts())
+        assert show_bytes(peak) == show_bytes(rank["peak_bytes"])
+        assert sum(parts) == pytest.approx(peak, abs=0.3 * 2**20)
+        names = [name.lower() for name in page.locator("#peak-parts .parts dt").all_inner_texts()]
+        for legend in ("#memory", "#peaks"):
+            assert page.locator(f"{legend} .legend span").all_inner_texts() == names
+        page.press("#memory canvas", "ArrowUp")
+        total, *lines = page.inner_text("#tip").splitlines()
+        assert total.startswith(show_bytes(peak))
+        assert lines[::-1] == [f"{name} {figure(page, name.capitalize())}" for name in names]
+
+
+def test_the_bubble_is_what_the_timeline_calls_so(browser, uneven):
+    """The keyboard steps through every span of rank 6, whose replica has fewer samples and ends early."""
+    path, printed = uneven
+    with opened(browser, path, address="#rank=6") as page:
+        page.press("#timeline canvas", "Home")
+        tips = [page.inner_text("#tip")]
+        while "optimizer" not in tips[-1]:
+            page.keyboard.press("ArrowRight")
+            tips.append(page.inner_text("#tip"))
+            assert tips[-1] != tips[-2]
+        lengths = {tip: float(re.search(r"(\S+) ms, from", tip)[1]) for tip in tips}
+        assert sum(lengths.values()) == pytest.approx(1e3 * printed["seconds"], rel=0.01)
+        bubble = [tip for tip in tips if tip.endswith("part of the bubble")]
+        work = [tip for tip in tips if re.match("Stage 1: (forward|backward)", tip)]
+        assert [tip for tip in tips if "stage 0" in tip or "idle" in tip] == bubble and len(work) == 8
+        assert any("receive from stage 0" in tip for tip in bubble) and "more samples" in tips[-2]
+        share = sum(map(lengths.get, bubble)) / sum(map(lengths.get, bubble + work))
+        assert share == pytest.approx(printed["ranks"][6]["bubble"], abs=0.005)
+        assert f"On stage 1 it is {figure(page, 'Bubble')}" in page.inner_text("#timeline .definition")
+        assert "bubble: sending or receiving" in page.inner_text("#timeline .legend")
+
+
+def test_ties_are_ties_and_legends_span_the_figures(browser, uneven):
+    path, printed = uneven
+    measures = {
+        "peak memory": ("Peak memory", "peak_bytes", show_bytes),
+        "traffic": ("Sent by a rank", "sent_bytes", show_bytes),
+        "bubble": ("Pipeline bubble", "bubble", "{:.1%}".format),
+    }
+    with opened(browser, path) as page:
+        for colouring, (tile, key, show) in measures.items():
+            values = [rank[key] for rank in printed["ranks"]]
+            shown, low, high = list(map(show, values)), show(min(values)), show(max(values))
+            assert f"most on {shown.count(high)} ranks of " in page.inner_text(f".tile:has-text('{tile}')")
+            page.select_option("#colouring", colouring)
+            assert page.inner_text("#mesh-legend") == low + high
+            colours = page.locator(".cell").evaluate_all("cells => cells.map(cell => cell.style.background)")
+            assert len(set(zip(shown, colours))) == len(set(shown))
+
+
+def test_a_rank_beyond_the_last_is_refused_with_the_range(browser, large):
+    with opened(browser, large[0]) as page:
+        assert page.inner_text("#rank-range") == "of 0 to 1023"
+        for typed, expected in (("1024", 300), ("77", 77), ("5000", 77), ("1023", 1023)):
+            page.press("#rank", "Control+a")
+            page.keyboard.type(typed)
+            assert page.get_attribute(".cell.chosen", "value") == str(expected)
+            assert page.input_value("#rank") == typed and page.url.endswith(f"#rank={expected}")
+            is_refused = page.inner_text("#rank-range") == "No such rank; give one from 0 to 1023"
+            assert is_refused == (typed != str(expected))
+
+
+def test_every_cut_is_in_sight_and_chunks_are_not_stages(browser, large):
+    with opened(browser, large[0]) as page:
+        assert "16 stages of 2 chunks, ZBVPP" in page.inner_text("#passes")
+        page.click("summary:has(b:text-is('pipeline'))")
+        page.wait_for_selector(".cut")
+        places = [f"stage {chunk % 16}, chunk {chunk}" for chunk in range(32)]
+        assert page.locator(".cut").all_inner_texts() == [f"Start of {place}" for place in places]
+        sides = "cuts => cuts.map(cut => [cut.previousSibling.textContent, cut.nextSibling.textContent])"
+        for chunk, (before, after) in list(enumerate(page.locator(".cut").evaluate_all(sides)))[1:]:
+            assert before.endswith(places[chunk - 1]) and after.endswith(places[chunk])
+        while page.locator(".fold").count():
+            page.locator(".fold").first.press("Enter")
+            assert page.evaluate("document.activeElement.matches('.lines > *')")
+        lines = next(each["lines"] for each in data_in(large[0])["passes"] if each["name"] == "pipeline")
+        assert page.locator(".lines div").all_text_contents() == lines
+
+
+def test_details_open_by_touch_and_stay(browser, uneven):
+    with opened(browser, uneven[0], width=390, has_touch=True) as page:
+        targets = {".cell[value='3']": "Rank 3", ".cell[value='4']": "Rank 4", "#peaks .bar >> nth=0": "2 ranks"}
+        targets |= {"#timeline canvas": "Stage ", "#memory canvas": "optimizer state", "#traffic .bar >> nth=0": "mp "}
+        for target, words in targets.items():
+            page.tap(target)
+            assert page.is_visible("#tip") and words in page.inner_text("#tip")
+        page.tap("#traffic h2")
+        assert page.is_hidden("#tip")
+
+
+def test_details_open_by_keyboard(browser, uneven):
+    with opened(browser, uneven[0]) as page:
+        page.focus("#colouring")
+        steps = [("Tab", "Rank 0"), ("ArrowDown", "Rank 2"), ("ArrowRight", "Rank 3"), ("ArrowRight", "Rank 6")]
+        steps += [("Tab", None), ("Tab", "Stage 1: idle"), ("ArrowUp", "Stage 0: forward"), ("Escape", None)]
+        steps += [("Tab", "parameters"), ("Tab", "2 ranks")]
+        for key, words in steps:
+            page.keyboard.press(key)
+            assert page.is_visible("#tip") == bool(words) and (words or "") in page.inner_text("#tip"), key
+        assert page.input_value("#rank") == "4"
+
+
+def test_the_address_keeps_the_rank_and_the_section(browser, uneven):
+    with opened(browser, uneven[0], address="#rank=8") as page:
+        page.set_viewport_size({"width": 1280, "height": 500})
+        assert "No such rank" in page.inner_text("#rank-range") and page.input_value("#rank") == "0"
+        page.click(".cell[value='5']")
+        page.click("nav a:text('Memory')")
+        page.wait_for_url("**#rank=5&section=memory")
+        page.reload()
+        page.wait_for_selector("summary")
+        assert page.input_value("#rank") == "5" and 0 < page.locator("#memory").bounding_box()["y"] < 100
+        page.evaluate("document.querySelector('#passes').scrollIntoView()")
+        page.wait_for_url(re.compile("#rank=5&section=(passes|peaks)$"))
+
+
+def test_a_print_has_the_graphics_in_light_colours(browser, uneven):
+    with opened(browser, uneven[0], color_scheme="dark") as page:
+        pdf = page.pdf()  # without backgrounds, as a browser prints by default
+    streams = [zlib.decompressobj().decompress(each) for each in re.findall(rb"stream\n(x.*?)endstream", pdf, re.S)]
+    fills = re.findall(rb"([\d.]+) ([\d.]+) ([\d.]+) rg", b"".join(each for each in streams if b" rg" in each))
+    colours = {bytes(round(255 * float(part)) for part in fill).hex() for fill in fills}
+    assert {"2450b5", "f0954f"} <= colours  # the fullest rank's cell, and the activations in a bar
+    for drawn in ("62a3f7", "f0954f"):  # forwards in the timeline, and activations in the memory chart
+        assert any(bytes.fromhex(drawn) * 10 in each for each in streams)
+
+
+def test_experts_and_sequences_have_their_axes(browser, tmp_path):
+    sizes = ("--set", "mesh.cp=2", "--world-size", 8, "--seq-len", 16, "--model", "moe-tiny")
+    dry_run("ep", *sizes, "--rank", 7, "--html", tmp_path / "a.html")
+    with opened(browser, tmp_path / "a.html") as page:
+        assert "dp 4 × pp 1 × cp 2 × mp 1 with ep 2" in page.inner_text("#facts")
+        assert page.inner_text("#place") == "dp 3 · ep 1 · pp 0 · cp 1 · mp 0"
+        labels = [text.split() for text in page.locator(".replica p").all_inner_texts()]
+        assert labels == [["dp", str(dp), "ep", str(dp % 2)] for dp in range(4)]
+        assert (figure(page, "Of each sequence"), figure(page, "Of the experts")) == ("1/2", "1/2")
+        axes = [text.partition(": ") for text in page.locator("#axes td:first-child").all_inner_texts()]
+        assert {"cp", "ep", "edp", "dp_cp"} <= {axis for axis, _, _ in axes} and all(about for *_, about in axes)
+        colours = page.locator("#axes .swatch").evaluate_all("keys => keys.map(key => key.style.background)")
+        assert len(set(colours)) == len(axes)
+        assert page.inner_text("#tiles").count("on every rank") == 2
 
 
 def test_on_one_rank_the_users_names_stay_text(browser, tmp_path, monkeypatch):
