@@ -15,11 +15,11 @@ _PERIODS_TRIED = 24
 
 
 class Repeat(NamedTuple):
-    """The lines from `start` on say `times` more what the `period` lines before them say."""
+    """Each line from `start` up to `stop` says what the line `period` before it says."""
 
     start: int
+    stop: int
     period: int
-    times: int
 
 
 class Fold(NamedTuple):
@@ -32,11 +32,10 @@ class Fold(NamedTuple):
 
 def folds(lines: Sequence[str], kept: Collection[int] = ()) -> Iterator[Fold]:
     """In order. The lines at the indices `kept` stay in sight, even if they repeat others."""
-    for start, period, times in repeats(lines):
-        stop = start + period * times
+    for start, stop, period in repeats(lines):
         if not any(start - period <= index < stop for index in kept):
-            above = "the line above" if period == 1 else f"the {period:,} lines above"
-            yield Fold(start, stop, f"{above}, {times:,} more time{'s' * (times > 1)} with other numbering")
+            above = "the one above" if period == 1 else f"the {period:,} above"
+            yield Fold(start, stop, f"{stop - start:,} lines that repeat {above} with other numbering")
             continue
         for end in (*sorted(index for index in kept if start <= index < stop), stop):
             if end - start >= _FEWEST_FOLDED:
@@ -64,25 +63,25 @@ def repeats(lines: Sequence[str]) -> list[Repeat]:
         places[shape].append(index)
 
     def longest(first: int, end: int) -> Repeat:
-        best, nearest = Repeat(first + 1, 1, 0), ordinals[first] + 1
+        best, nearest = Repeat(first, first, 1), ordinals[first] + 1
         for start in places[shapes[first]][nearest : nearest + _PERIODS_TRIED]:
             period, stop = start - first, start
-            if end - start <= best.period * best.times:
+            if end - start <= best.stop - best.start:
                 break
             while stop < end and shapes[stop] == shapes[stop - period]:
                 stop += 1
-            if (times := (stop - start) // period) * period > best.period * best.times:
-                best = Repeat(start, period, times)
+            if stop - start >= period and stop - start > best.stop - best.start:
+                best = Repeat(start, stop, period)
         return best
 
     def within(first: int, end: int) -> Iterator[Repeat]:
         while first < end:
             found = longest(first, end)
-            if found.period * found.times < _FEWEST_FOLDED:
+            if found.stop - found.start < _FEWEST_FOLDED:
                 first += 1
             else:
                 yield from within(first, found.start)
                 yield found
-                first = found.start + found.period * found.times
+                first = found.stop
 
     return list(within(0, len(lines)))

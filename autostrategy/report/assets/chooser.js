@@ -5,7 +5,8 @@ const isRank = (number) => Number.isInteger(number) && number >= 0 && number < w
 function showRange(isRefused = false) {
   const label = find("#rank-range");
   label.classList.toggle("bad", isRefused);
-  label.textContent = `${isRefused ? "No such rank; give one from" : "of"} 0 to ${worldSize - 1}`;
+  const ranks = `0 to ${worldSize - 1}`;
+  label.textContent = isRefused ? `No such rank; give one from ${ranks}` : `(${ranks})`;
 }
 
 function startChooser() {

@@ -82,7 +82,8 @@ function showBytes(bytes) {
 }
 
 function showSeconds(seconds) {
-  return seconds >= 1 ? `${seconds.toFixed(2)} s` : `${Number((1e3 * seconds).toPrecision(3))} ms`;
+  const milliseconds = Math.round(1e9 * seconds) / 1e6; // less than a nanosecond is an error of rounding
+  return seconds >= 1 ? `${seconds.toFixed(2)} s` : `${Number(milliseconds.toPrecision(3))} ms`;
 }
 
 // Strings become text nodes, never markup.

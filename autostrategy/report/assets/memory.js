@@ -16,6 +16,7 @@ const peaksOf = (rank) => course(rank).filter(({ parts }) => sum(parts) >= sum(r
 function paintCourse(chart, y) {
   // A column of pixels shows the most that is held in it, so that a short peak stays in sight.
   const [points, step] = [course(chosen), 1 / chart.density];
+  const changes = [];
   let [next, held] = [0, [0, 0, 0]];
   for (; next < points.length && points[next].time < stretch.start; next++) held = points[next].parts;
   for (let x = LEFT; x < chart.right; x += step) {
@@ -25,11 +26,20 @@ function paintCourse(chart, y) {
       held = points[next].parts;
       if (sum(held) > sum(fullest)) fullest = held;
     }
-    let base = 0;
-    for (const { colour, amount } of memoryParts(chosen.stage, fullest)) {
-      chart.box(colour, x, y(base + amount), step, y(base) - y(base + amount));
-      base += amount;
-    }
+    if (fullest !== changes.at(-1)?.parts) changes.push({ x, parts: fullest });
+  }
+  // Each kind is one shape that reaches down to zero, and the kinds below it are painted over it.
+  const stacks = changes.map(({ parts }) => memoryParts(chosen.stage, parts).map(({ amount }) => amount));
+  for (const [index, { colour }] of [...memoryParts(chosen.stage).entries()].reverse()) {
+    const shape = new Path2D(`M${LEFT} ${y(0)}`);
+    changes.forEach(({ x }, at) => {
+      const level = y(sum(stacks[at].slice(0, index + 1)));
+      shape.lineTo(x, level);
+      shape.lineTo(changes[at + 1]?.x ?? chart.right, level);
+    });
+    shape.lineTo(chart.right, y(0));
+    chart.pen.fillStyle = chart.colour(colour);
+    chart.pen.fill(shape);
   }
 }
 

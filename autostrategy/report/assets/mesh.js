@@ -39,6 +39,7 @@ function drawMesh() {
   const about = [
     replicaSize > 1 ? `${layout.join(", ")}.` : "",
     expertGroup > 1 ? `Each group of ${expertGroup} neighbouring replicas divides the experts (ep).` : "",
+    expertGroup > 1 ? "Every expert is taken to get an even share of the tokens." : "",
     replicas.length < mesh.dp ? `Showing dp ${first} to ${replicas.at(-1)}; type a rank to see others.` : "",
     worldSize > 1 ? "Choose a rank." : "",
   ];

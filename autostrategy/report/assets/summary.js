@@ -73,8 +73,8 @@ function showFigures() {
   const lists = [
     list([
       [`Rank ${chosen.rank} takes`, counted(data.replicas[dp].samples, "sample")],
-      ...(mesh.cp > 1 ? [["Of each sequence", `1/${mesh.cp}`]] : []),
-      ...(expertGroup > 1 ? [["Of the experts", `1/${expertGroup}`]] : []),
+      ...(mesh.cp > 1 ? [["Sequences", `1/${mesh.cp} of each`]] : []),
+      ...(expertGroup > 1 ? [["Experts", `1/${expertGroup} of all`]] : []),
       ["Sent", showBytes(stage.sent_bytes)],
       ["Bubble", showShare(stage.bubble)],
       ...(stage.offloaded_bytes ? [["Offloaded", showBytes(stage.offloaded_bytes)]] : []),

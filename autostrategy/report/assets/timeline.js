@@ -73,7 +73,8 @@ function showBubble(pp) {
   const share = sum(sending.map(([start, end]) => end - start)) / length;
   const whole = `${showShare(stages[pp].bubble)} of the schedule${cluster ? `'s ${showTime(length)}` : ""}`;
   if (!share) return whole;
-  return `${whole}: ${showShare(Math.max(stages[pp].bubble - share, 0))} waiting and ${showShare(share)} sending or receiving`;
+  const waiting = Math.max(stages[pp].bubble - share, 0);
+  return `${whole}: ${showShare(waiting)} waiting and ${showShare(share)} sending or receiving`;
 }
 
 const spanIndexAt = (spans, time) => Math.max(spans.findLastIndex(([start]) => start <= time), 0);
@@ -119,5 +120,6 @@ function startTimeline() {
   find("#timeline .legend").append(...keys.map(([colour, name]) => keyed({ colour, name })), remarks.join(" · "));
   const scale = cluster ? `Times are ${cluster.label}.` : "Lengths are shares of the work, without transfers.";
   find("#timeline-about").textContent = `${scale} Drag to zoom.`;
+  find("#timeline .definition").hidden = mesh.pp === 1;
   followers.push(() => (find("#bubble").textContent = `On stage ${chosen.pp} it is ${showBubble(chosen.pp)}.`));
 }

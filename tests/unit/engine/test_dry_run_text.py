@@ -8,8 +8,7 @@ INTERLEAVED = ("--set", "pipeline.schedule_mode=VPP", "--set", "pipeline.vpp_deg
 
 
 def hidden_lines(text):
-    repeated = re.findall(r"^# \.\.\. the (?:(\d+) lines|line) above, (\d+) more", text, re.MULTILINE)
-    return sum(int(period or 1) * int(times) for period, times in repeated)
+    return sum(map(int, re.findall(r"^# \.\.\. (\d+) lines that repeat", text, re.MULTILINE)))
 
 
 def test_a_terminal_gets_the_folded_text_and_a_pipe_the_whole(command, monkeypatch):
@@ -30,7 +29,7 @@ def test_json_refuses_to_be_folded(command):
 
 def test_the_demo_shows_one_of_its_four_blocks(command):
     text = command("dry-run", "demo", "--world-size", 2, "--seq-len", 16, "--fold")
-    assert len(text.splitlines()) < 150
+    assert len(text.splitlines()) < 110 and text.count(" = attention(") == text.count(" = attention_grad(") == 1
     assert [title.rpartition(" ")[2] for title in re.findall("^# rank .*", text, re.MULTILINE)] == [
         "forward",
         "backward",

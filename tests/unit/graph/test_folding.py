@@ -15,13 +15,14 @@ LINES = ["+first", *(line for number in range(8, 16) for line in block(number))]
 
 
 def test_blocks_fold_if_only_their_numbering_differs():
-    assert repeats(LINES) == [Repeat(start=4, period=3, times=7)]
-    assert repeats([*LINES, *block(16, width=16)]) == repeats([*LINES, *block(16, sign="-")]) == repeats(LINES)
+    assert repeats(LINES) == [Repeat(start=4, stop=25, period=3)]
+    for other in (block(16, width=16), block(16, sign="-")):  # of which only the first line is a repeat
+        assert repeats([*LINES, *other]) == [Repeat(start=4, stop=26, period=3)]
     assert repeats([f"+scale(v1, 0.{digit})" for digit in range(10)]) == []
 
 
 def test_a_comment_stands_for_the_repeats():
-    comment = "# ... the 3 lines above, 7 more times with other numbering"
+    comment = "# ... 21 lines that repeat the 3 above with other numbering"
     assert list(folded([*LINES, "+last"])) == [*LINES[:4], comment, "+last"]
 
 

@@ -3,22 +3,27 @@
 import base64
 import gzip
 import io
+import itertools
 import json
 import os
 import re
 import shutil
 import zlib
+from collections import Counter
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from dataclasses import replace
 
 import extra_axis
 import pytest
 
 from autostrategy.cli import main
+from autostrategy.models import MODELS
 from autostrategy.report.shorten import thinned
 from autostrategy.utils.sizes import read_bytes, show_bytes
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!-- $data"
 UNEVEN = ("3d", "--world-size", 8, "--batch-size", 19, "--seq-len", 16, "--device", "gpu", "--json")
+VISITS = itertools.count()
 AT_PEAK = ("peak_activation_bytes", "peak_unsharded_bytes", "peak_temporary_bytes")
 SCRIPT = """
 import os, sys, numpy, paddle
@@ -67,7 +72,8 @@ def large(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, as a new one takes longer than most of them."""
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if program is None:
         pytest.skip("needs chromium on the PATH")
@@ -75,22 +81,30 @@ def browser():
     flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
     with playwright.sync_playwright() as driver:
         # Chromium's sandbox does not start for root.
-        yield driver.chromium.launch(executable_path=program, args=flags, chromium_sandbox=os.geteuid() != 0)
+        browser = driver.chromium.launch(executable_path=program, args=flags, chromium_sandbox=os.geteuid() != 0)
+        yield browser.new_page(has_touch=True)
 
 
 @contextmanager
-def opened(browser, path, width=1280, address="", **options):
+def opened(page, path, width=1280, address="", color_scheme="light"):
     """The page must ask for nothing but itself, and raise no error or dialog."""
-    page, events = browser.new_page(viewport={"width": width, "height": 1200}, **options), []
-    for kind in ("console", "pageerror", "dialog"):
-        page.on(kind, lambda event: events.append(str(event)))
-    page.on("request", lambda request: events.append(request.url))
-    page.goto(path.as_uri() + address)
-    page.wait_for_selector("summary")
-    yield page
-    assert page.evaluate("document.documentElement.scrollWidth") <= width
-    page.close()
-    assert {event for event in events if not event.startswith("blob:")} == {path.as_uri()}
+    url, events = f"{path.as_uri()}?{next(VISITS)}", []  # a new query loads the same file anew
+    listeners = dict.fromkeys(("console", "pageerror", "dialog"), lambda event: events.append(str(event)))
+    listeners["request"] = lambda request: events.append(request.url)
+    for kind, listener in listeners.items():
+        page.on(kind, listener)
+    try:
+        page.mouse.move(0, 0)
+        page.set_viewport_size({"width": width, "height": 900})
+        page.emulate_media(color_scheme=color_scheme)
+        page.goto(url + address)
+        page.wait_for_selector("summary")
+        yield page
+        assert page.evaluate("document.documentElement.scrollWidth") <= width
+    finally:
+        for kind, listener in listeners.items():
+            page.remove_listener(kind, listener)
+    assert {event for event in events if not event.startswith("blob:")} == {url}
 
 
 def figure(page, name):
@@ -186,21 +200,21 @@ def test_the_peaks_parts_follow_from_the_model():
         assert rows <= rank["peak_activation_bytes"] <= 20 * rows
 
 
-def test_a_new_axis_is_shown_like_the_others(browser, tmp_path):
+def test_a_new_axis_is_shown_like_the_others(tab, tmp_path):
     script, path = tmp_path / "train.py", tmp_path / "a.html"
     script.write_text(SCRIPT)
     with extra_axis.installed():
         sizes = ("--set", "mesh.xp=2", "--set", "mesh.mp=2", "--world-size", 8)
         dry_run("dp", *sizes, "--html", path, "--script", script, "--", "stack", 1, 4)
-    with opened(browser, path) as page:
+    with opened(tab, path) as page:
         page.click(".cell[value='6']")
         assert page.inner_text("#place") == "dp 1 · pp 0 · xp 1 · mp 0"
         assert "xp" in page.inner_text("#axes").split()
 
 
-def test_choosing_a_rank_shows_its_figures(browser, uneven):
+def test_choosing_a_rank_shows_its_figures(tab, uneven):
     path, printed = uneven
-    with opened(browser, path) as page:
+    with opened(tab, path) as page:
         assert "an estimate for A100 SXM 80GB, not measured" in page.inner_text("#tiles")
         for rank in printed["ranks"][::-3]:
             page.click(f".cell[value='{rank['rank']}']")
@@ -220,9 +234,9 @@ def test_choosing_a_rank_shows_its_figures(browser, uneven):
         assert f"parameters {show_bytes(printed['ranks'][5]['param_bytes'])}" in tip_at(page, "memory", 0.5, 0.5)
 
 
-def test_a_thousand_ranks(browser, large):
+def test_a_thousand_ranks(tab, large):
     path, printed = large
-    with opened(browser, path) as page:
+    with opened(tab, path) as page:
         assert page.locator(".cell").count() == 1024
         assert page.inner_text("#place") == "dp 2 · pp 5 · mp 4 · host 37"
         assert figure(page, "Peak memory") == show_bytes(printed["ranks"][0]["peak_bytes"])
@@ -253,10 +267,10 @@ def test_a_thousand_ranks(browser, large):
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
 
 
-def test_the_visible_memory_adds_up_to_the_peak(browser, tmp_path):
+def test_the_visible_memory_adds_up_to_the_peak(tab, tmp_path):
     options = ("--world-size", 4, "--model", "resnet18", "--json", "--html", tmp_path / "a.html")
     rank = json.loads(dry_run("sharding3", *options))["ranks"][0]
-    with opened(browser, tmp_path / "a.html") as page:
+    with opened(tab, tmp_path / "a.html") as page:
         peak, *parts = map(read_bytes, page.locator("#peak-parts dd").all_inner_texts())
         assert show_bytes(peak) == show_bytes(rank["peak_bytes"])
         assert sum(parts) == pytest.approx(peak, abs=0.3 * 2**20)
@@ -269,10 +283,10 @@ def test_the_visible_memory_adds_up_to_the_peak(browser, tmp_path):
         assert lines[::-1] == [f"{name} {figure(page, name.capitalize())}" for name in names]
 
 
-def test_the_bubble_is_what_the_timeline_calls_so(browser, uneven):
+def test_the_bubble_is_what_the_timeline_calls_so(tab, uneven):
     """The keyboard steps through every span of rank 6, whose replica has fewer samples and ends early."""
     path, printed = uneven
-    with opened(browser, path, address="#rank=6") as page:
+    with opened(tab, path, address="#rank=6") as page:
         page.press("#timeline canvas", "Home")
         tips = [page.inner_text("#tip")]
         while "optimizer" not in tips[-1]:
@@ -291,14 +305,14 @@ def test_the_bubble_is_what_the_timeline_calls_so(browser, uneven):
         assert "bubble: sending or receiving" in page.inner_text("#timeline .legend")
 
 
-def test_ties_are_ties_and_legends_span_the_figures(browser, uneven):
+def test_ties_are_ties_and_legends_span_the_figures(tab, uneven):
     path, printed = uneven
     measures = {
         "peak memory": ("Peak memory", "peak_bytes", show_bytes),
         "traffic": ("Sent by a rank", "sent_bytes", show_bytes),
         "bubble": ("Pipeline bubble", "bubble", "{:.1%}".format),
     }
-    with opened(browser, path) as page:
+    with opened(tab, path) as page:
         for colouring, (tile, key, show) in measures.items():
             values = [rank[key] for rank in printed["ranks"]]
             shown, low, high = list(map(show, values)), show(min(values)), show(max(values))
@@ -309,9 +323,9 @@ def test_ties_are_ties_and_legends_span_the_figures(browser, uneven):
             assert len(set(zip(shown, colours))) == len(set(shown))
 
 
-def test_a_rank_beyond_the_last_is_refused_with_the_range(browser, large):
-    with opened(browser, large[0]) as page:
-        assert page.inner_text("#rank-range") == "of 0 to 1023"
+def test_a_rank_beyond_the_last_is_refused_with_the_range(tab, large):
+    with opened(tab, large[0]) as page:
+        assert page.inner_text("#rank-range") == "(0 to 1023)"
         for typed, expected in (("1024", 300), ("77", 77), ("5000", 77), ("1023", 1023)):
             page.press("#rank", "Control+a")
             page.keyboard.type(typed)
@@ -321,8 +335,8 @@ def test_a_rank_beyond_the_last_is_refused_with_the_range(browser, large):
             assert is_refused == (typed != str(expected))
 
 
-def test_every_cut_is_in_sight_and_chunks_are_not_stages(browser, large):
-    with opened(browser, large[0]) as page:
+def test_every_cut_is_in_sight_and_chunks_are_not_stages(tab, large):
+    with opened(tab, large[0]) as page:
         assert "16 stages of 2 chunks, ZBVPP" in page.inner_text("#passes")
         page.click("summary:has(b:text-is('pipeline'))")
         page.wait_for_selector(".cut")
@@ -331,15 +345,15 @@ def test_every_cut_is_in_sight_and_chunks_are_not_stages(browser, large):
         sides = "cuts => cuts.map(cut => [cut.previousSibling.textContent, cut.nextSibling.textContent])"
         for chunk, (before, after) in list(enumerate(page.locator(".cut").evaluate_all(sides)))[1:]:
             assert before.endswith(places[chunk - 1]) and after.endswith(places[chunk])
-        while page.locator(".fold").count():
-            page.locator(".fold").first.press("Enter")
-            assert page.evaluate("document.activeElement.matches('.lines > *')")
+        page.locator(".fold").first.press("Enter")
+        assert page.evaluate("document.activeElement.matches('.lines > div')")
+        page.evaluate("for (let fold; (fold = document.querySelector('.fold')); ) fold.click()")
         lines = next(each["lines"] for each in data_in(large[0])["passes"] if each["name"] == "pipeline")
         assert page.locator(".lines div").all_text_contents() == lines
 
 
-def test_details_open_by_touch_and_stay(browser, uneven):
-    with opened(browser, uneven[0], width=390, has_touch=True) as page:
+def test_details_open_by_touch_and_stay(tab, uneven):
+    with opened(tab, uneven[0], width=390) as page:
         targets = {".cell[value='3']": "Rank 3", ".cell[value='4']": "Rank 4", "#peaks .bar >> nth=0": "2 ranks"}
         targets |= {"#timeline canvas": "Stage ", "#memory canvas": "optimizer state", "#traffic .bar >> nth=0": "mp "}
         for target, words in targets.items():
@@ -349,8 +363,8 @@ def test_details_open_by_touch_and_stay(browser, uneven):
         assert page.is_hidden("#tip")
 
 
-def test_details_open_by_keyboard(browser, uneven):
-    with opened(browser, uneven[0]) as page:
+def test_details_open_by_keyboard(tab, uneven):
+    with opened(tab, uneven[0]) as page:
         page.focus("#colouring")
         steps = [("Tab", "Rank 0"), ("ArrowDown", "Rank 2"), ("ArrowRight", "Rank 3"), ("ArrowRight", "Rank 6")]
         steps += [("Tab", None), ("Tab", "Stage 1: idle"), ("ArrowUp", "Stage 0: forward"), ("Escape", None)]
@@ -361,8 +375,8 @@ def test_details_open_by_keyboard(browser, uneven):
         assert page.input_value("#rank") == "4"
 
 
-def test_the_address_keeps_the_rank_and_the_section(browser, uneven):
-    with opened(browser, uneven[0], address="#rank=8") as page:
+def test_the_address_keeps_the_rank_and_the_section(tab, uneven):
+    with opened(tab, uneven[0], address="#rank=8") as page:
         page.set_viewport_size({"width": 1280, "height": 500})
         assert "No such rank" in page.inner_text("#rank-range") and page.input_value("#rank") == "0"
         page.click(".cell[value='5']")
@@ -375,26 +389,27 @@ def test_the_address_keeps_the_rank_and_the_section(browser, uneven):
         page.wait_for_url(re.compile("#rank=5&section=(passes|peaks)$"))
 
 
-def test_a_print_has_the_graphics_in_light_colours(browser, uneven):
-    with opened(browser, uneven[0], color_scheme="dark") as page:
+def test_a_print_has_the_graphics_in_light_colours(tab, uneven):
+    with opened(tab, uneven[0], color_scheme="dark") as page:
         pdf = page.pdf()  # without backgrounds, as a browser prints by default
     streams = [zlib.decompressobj().decompress(each) for each in re.findall(rb"stream\n(x.*?)endstream", pdf, re.S)]
     fills = re.findall(rb"([\d.]+) ([\d.]+) ([\d.]+) rg", b"".join(each for each in streams if b" rg" in each))
-    colours = {bytes(round(255 * float(part)) for part in fill).hex() for fill in fills}
-    assert {"2450b5", "f0954f"} <= colours  # the fullest rank's cell, and the activations in a bar
-    for drawn in ("62a3f7", "f0954f"):  # forwards in the timeline, and activations in the memory chart
-        assert any(bytes.fromhex(drawn) * 10 in each for each in streams)
+    colours = Counter(bytes(round(255 * float(part)) for part in fill).hex() for fill in fills)
+    assert colours["2450b5"] >= 1  # the fullest rank's cell
+    assert colours["62a3f7"] >= 1 + 8  # a legend's key, and the forwards in the timeline
+    assert colours["f0954f"] >= 2 + 4 + 1  # activations: two keys, the bars and the memory chart
 
 
-def test_experts_and_sequences_have_their_axes(browser, tmp_path):
+def test_experts_and_sequences_have_their_axes(tab, tmp_path, monkeypatch):
+    monkeypatch.setitem(MODELS, "moe-tiny", replace(MODELS["moe-tiny"], layers=1))
     sizes = ("--set", "mesh.cp=2", "--world-size", 8, "--seq-len", 16, "--model", "moe-tiny")
     dry_run("ep", *sizes, "--rank", 7, "--html", tmp_path / "a.html")
-    with opened(browser, tmp_path / "a.html") as page:
+    with opened(tab, tmp_path / "a.html") as page:
         assert "dp 4 × pp 1 × cp 2 × mp 1 with ep 2" in page.inner_text("#facts")
         assert page.inner_text("#place") == "dp 3 · ep 1 · pp 0 · cp 1 · mp 0"
         labels = [text.split() for text in page.locator(".replica p").all_inner_texts()]
         assert labels == [["dp", str(dp), "ep", str(dp % 2)] for dp in range(4)]
-        assert (figure(page, "Of each sequence"), figure(page, "Of the experts")) == ("1/2", "1/2")
+        assert (figure(page, "Sequences"), figure(page, "Experts")) == ("1/2 of each", "1/2 of all")
         axes = [text.partition(": ") for text in page.locator("#axes td:first-child").all_inner_texts()]
         assert {"cp", "ep", "edp", "dp_cp"} <= {axis for axis, _, _ in axes} and all(about for *_, about in axes)
         colours = page.locator("#axes .swatch").evaluate_all("keys => keys.map(key => key.style.background)")
@@ -402,7 +417,7 @@ def test_experts_and_sequences_have_their_axes(browser, tmp_path):
         assert page.inner_text("#tiles").count("on every rank") == 2
 
 
-def test_on_one_rank_the_users_names_stay_text(browser, tmp_path, monkeypatch):
+def test_on_one_rank_the_users_names_stay_text(tab, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     folder = tmp_path / HOSTILE
     folder.mkdir(parents=True)
@@ -410,7 +425,7 @@ def test_on_one_rank_the_users_names_stay_text(browser, tmp_path, monkeypatch):
     strategy.write_text("dp_optimization: {enable: true}")
     script.write_text(SCRIPT)
     dry_run(strategy, "--html", "report.html", "--script", script, "--", HOSTILE, 1, 4)
-    with opened(browser, tmp_path / "report.html", width=390) as page:
+    with opened(tab, tmp_path / "report.html", width=390) as page:
         assert page.title() == page.inner_text("h1") == f"{script.name} with s.yaml"
         assert HOSTILE in page.inner_text("#notes")
         page.click("summary:has-text('differentiate')")
