@@ -19,7 +19,7 @@ from autostrategy.utils.terminal import printable, show_name
 def text(run: DryRun, diff: bool = False, pir: bool = False, fold: bool = False) -> str:
     """With `fold`, repeated blocks of the program and of the diffs are shown once."""
     parts: list[Iterable[str]] = [_diffs(run, fold)] if diff else []
-    program = "\n".join(_program(run, pir)).split("\n")  # a PIR program has several lines
+    program = _program(run, pir)  # lazy, as values are numbered when they are first shown
     parts += [_by_routine(program) if fold else program, _overview(run), _regions(run), _guards(run), _table(run)]
     if run.mesh.pp > 1:
         parts.append(["# schedule", draw(run.timeline(run.rank or 0))])
@@ -27,9 +27,10 @@ def text(run: DryRun, diff: bool = False, pir: bool = False, fold: bool = False)
     return "\n\n".join(filter(None, ("\n".join(part) for part in parts)))
 
 
-def _by_routine(program: list[str]) -> Iterator[str]:
+def _by_routine(program: Iterable[str]) -> Iterator[str]:
     """Each routine is folded by itself, so that all of their titles stay."""
-    for _, lines in groupby(program, lambda line: line.startswith("# rank ")):
+    single = "\n".join(program).split("\n")  # a PIR program has several lines
+    for _, lines in groupby(single, lambda line: line.startswith("# rank ")):
         yield from folded(list(lines))
 
 

@@ -28,7 +28,7 @@ function highest({ field, show }) {
   const distinct = (numbers) => [...new Set(numbers)].sort((a, b) => a - b);
   const [stages, replicas] = [distinct(tied.map(({ pp }) => pp)), distinct(tied.flatMap((group) => group.replicas))];
   const places = [
-    ...(stages.length < mesh.pp ? [`stage${stages.length > 1 ? "s" : ""} ${showRuns(stages)}`] : []),
+    ...(stages.length < mesh.pp ? [`${stages.length > 1 ? "stages" : "stage"} ${showRuns(stages)}`] : []),
     ...(replicas.length < mesh.dp ? [`dp ${showRuns(replicas)}`] : []),
   ];
   return [value, `most on ${counted(count, "rank")}${places.length ? ` of ${places.join(", ")}` : ""}`];

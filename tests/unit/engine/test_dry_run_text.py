@@ -39,6 +39,7 @@ def test_the_demo_shows_one_of_its_four_blocks(command):
 
 def test_chunks_are_not_called_stages(command):
     text = command("dry-run", "pipeline", "--model", "mlp", *INTERLEAVED, "--diff", "--fold")
+    assert re.search(r"^-v\d+", text, re.MULTILINE)[0] == "-v0"  # numbered in the order of reading
     assert "2 stages of 2 chunks, VPP" in text
     assert set(re.findall(r"stage[ =](\d+)", text)) == {"0", "1"}
     assert "stage 0, chunk 2, forward" in text and "recv(chunk=1)" in text
