@@ -79,6 +79,7 @@ def test_a_region_is_listed_with_its_line_cause_and_time():
 
 
 def test_sizes_that_depend_on_the_data_are_said_to_be_unknown():
+    paddle.seed(0)  # some weights choose as many rows in all three batches, and then no size is seen to vary
     model = MODELS["VaryingSize"]()
     engine, rng = auto.Engine(model, F.cross_entropy, adamw(model)), np.random.default_rng(0)
     for _ in range(3):
