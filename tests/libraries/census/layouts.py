@@ -30,10 +30,10 @@ LAYOUTS = {
     "stage3": Layout(
         2, {"sync_batch_norm": True, "sharding": {"enable": True, "stage": 3}, "recompute": {"enable": True}}
     ),
+    "mp2": Layout(2, {"mesh": {"mp": 2}}),
+    "pp2": Layout(2, {"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 2}}, frozen=True),
     "ep2": Layout(2, {"mesh": {"ep": 2}}, kinds=("mixture",)),
     "ep4": Layout(4, {"mesh": {"ep": 4}}, kinds=("mixture",)),
     "cp2": Layout(2, {"mesh": {"cp": 2}}, kinds=LANGUAGE),
     "cp2mp2": Layout(4, {"mesh": {"cp": 2, "mp": 2}}, kinds=LANGUAGE),
-    "mp2": Layout(2, {"mesh": {"mp": 2}}),
-    "pp2": Layout(2, {"mesh": {"pp": 2}, "pipeline": {"accumulate_steps": 2}}, frozen=True),
 }
