@@ -1,6 +1,6 @@
 """Going on from a saved training state. Every rank makes the same calls."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,14 @@ from typing import Any
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.state import snapshots
 from autostrategy.backend.state.optimizers import Optimizer
-from autostrategy.checkpoint import rotation
-from autostrategy.checkpoint.collective_io import on_all
+from autostrategy.checkpoint import background, frozen, manifest, rotation
+from autostrategy.checkpoint.bases import files_of
+from autostrategy.checkpoint.collective_io import on_all, on_first
 from autostrategy.checkpoint.entries import OPAQUE
+from autostrategy.checkpoint.paths import as_path
+from autostrategy.checkpoint.plain import reading
+from autostrategy.checkpoint.plain.key_map import Rename, Transpose
+from autostrategy.checkpoint.pretrained import Pretrained
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.checkpoint.restored import Restored, fits
 from autostrategy.checkpoint.stateful import Stateful
@@ -19,13 +24,76 @@ from autostrategy.errors import CheckpointError
 from autostrategy.runtime.state.sources import Counters, ModelSource, Source
 
 
-def opened(session: Stateful, path: Path) -> Checkpoint:
-    """The checkpoint at `path`, once the ranks have checked all of it between them."""
+def load_any(
+    session: Stateful, path: Path, strict: bool, load_optimizer: bool, rename: Rename, transpose: Transpose, base: Any
+) -> None:
+    """A checkpoint or ordinary weights, with the arguments of `Engine.load`."""
+    places = [] if base is None else base if isinstance(base, list | tuple) else [base]
+    if weights := _weights_at(session, path):
+        if places:
+            raise CheckpointError(f"{weights} is not a checkpoint, and has no base; leave out base")
+        _load_weights(session, weights, strict, rename, transpose)
+        return
+    checkpoint = opened(session, path, [as_path(place, "base") for place in places])
+    if rename is not None or transpose is not None:
+        raise CheckpointError(f"{path} is a checkpoint, which has the model's own keys; leave out rename and transpose")
+    load(session, checkpoint, strict, load_optimizer)
+
+
+def _weights_at(session: Stateful, path: Path) -> Path | None:
+    """The ordinary weights file or index that `path` means. A checkpoint in the same folder comes first."""
+
+    def find() -> str | None:
+        found = None if (path / manifest.NAME).exists() or rotation.saved(path) else reading.find(path)
+        if found is None and path.is_file() and path.name != manifest.NAME:
+            raise CheckpointError(
+                f"{path} is of no kind that can be loaded; pass a checkpoint's folder, a .safetensors or .pdparams "
+                "file, or an index of such files"
+            )
+        return None if found is None else str(found.relative_to(path))
+
+    background.wait()
+    found = on_first(session.axes.group("world"), f"reading {path}", find)
+    return None if found is None else path / found
+
+
+def _load_weights(session: Stateful, path: Path, strict: bool, rename: Rename, transpose: Transpose) -> None:
+    """From ordinary files. The optimizer starts afresh."""
+    found: list[Pretrained] = []
+
+    def check() -> int:
+        found.append(Pretrained(path, session.compiler.model, rename, transpose))
+        return found[0].fingerprint
+
+    session.catch_up()
+    if len(set(on_all(session.axes.group("world"), f"reading {path}", check))) > 1:
+        raise CheckpointError(f"the ranks find different weights at {path}; give all the same files")
+    problems = found[0].mismatches()
+    if not found[0].names or (problems and strict):
+        otherwise = ", or load what fits with strict=False" if found[0].names else ""
+        raise CheckpointError(
+            f"{path} does not fit the model: {problems or 'rename leaves out every key'}; describe the file's keys "
+            f"with rename and transpose{otherwise}"
+        )
+    if problems:
+        session.note(f"{path} is loaded in part: {problems}")
+    _restore(session, found[0], load_optimizer=False, goes_on=False)
+
+
+def opened(session: Stateful, path: Path, bases: Sequence[Path] = ()) -> Checkpoint:
+    """The checkpoint at `path`, once the ranks have checked all of it between them.
+
+    A base that has moved is looked for in `bases`, or else among the files that the session has loaded.
+    """
+    background.wait()
     group, what = session.axes.group("world"), f"reading {path}"
     found: list[Checkpoint] = []
 
     def check() -> str:
-        found.append(Checkpoint(rotation.find(path), group.rank, group.size))
+        folder = rotation.find(path)
+        loaded = dict.fromkeys(file.path.parent for file in files_of(frozen.ledger_of(session).references.values()))
+        is_lost = loaded and not bases and manifest.first_missing(folder, manifest.read(folder))
+        found.append(Checkpoint(folder, group.rank, group.size, list(loaded) if is_lost else bases))
         return str(found[0].manifest["sha256"])
 
     if len(set(on_all(group, what, check))) > 1:
@@ -35,7 +103,7 @@ def opened(session: Stateful, path: Path) -> Checkpoint:
 
 
 def load(session: Stateful, checkpoint: Checkpoint, strict: bool = True, load_optimizer: bool = True) -> None:
-    model, optimizer, saved = session.model, session.optimizer, checkpoint.manifest["optimizer"]
+    optimizer, saved = session.optimizer, checkpoint.manifest["optimizer"]
     problems = _mismatches(session, checkpoint)
     if problems and strict:
         raise CheckpointError(
@@ -50,6 +118,12 @@ def load(session: Stateful, checkpoint: Checkpoint, strict: bool = True, load_op
             raise CheckpointError(f"{checkpoint.folder}: {problems[-1]}; pass load_optimizer=False for the weights")
     if problems:
         session.note(f"{checkpoint.folder} is loaded in part: {_listed(problems)}")
+    _restore(session, checkpoint, load_optimizer, goes_on)
+
+
+def _restore(session: Stateful, checkpoint: Checkpoint, load_optimizer: bool, goes_on: bool) -> None:
+    """`goes_on` says that the optimizer's state is taken too."""
+    model, optimizer, saved = session.model, session.optimizer, checkpoint.manifest["optimizer"]
     with modes.eager():
         counters = (
             _counters(checkpoint) if load_optimizer else Counters(seed=(session.placed or session.source).counters.seed)
@@ -69,6 +143,7 @@ def load(session: Stateful, checkpoint: Checkpoint, strict: bool = True, load_op
         if session.compiler.layout is None:
             source.fill_model()
         session.restore(source)
+    frozen.ledger_of(session).loaded(checkpoint, loaded)
 
 
 def _records(session: Stateful, checkpoint: Checkpoint) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -12,9 +12,10 @@ from typing import IO, Any
 from autostrategy.errors import CheckpointError
 
 FORMAT = "autostrategy-checkpoint"
-VERSION = 1
+VERSION = 2  # which adds bases. A checkpoint without one is written as version 1.
 NAME = "manifest.json"
 LOCK = ".autostrategy.lock"
+_USERS = ".autostrategy.users"  # in a base: the folders in which there are checkpoints that need it
 SHARD = re.compile(r"shard-[0-9a-f]+-\d+\.safetensors")
 
 Manifest = dict[str, Any]
@@ -35,9 +36,60 @@ def order_of(content: Manifest) -> Order:
 
 
 def first_missing(folder: Path, content: Manifest) -> Path | None:
-    """A shard that is not there in its full size."""
-    sizes = {folder / name: shard["bytes"] for name, shard in content["shards"].items()}
-    return next((path for path, size in sizes.items() if not path.exists() or path.stat().st_size != size), None)
+    """A shard, or a file of the base, that is not there in its full size."""
+    own = (folder / name for name, line in content["shards"].items() if not _has_size(folder / name, line))
+    based = (Path(line["absolute"]) for line in base_lines(content) if base_path(folder, line) is None)
+    return next(own, None) or next(based, None)
+
+
+def _has_size(path: Path, line: Mapping[str, Any]) -> bool:
+    return os.path.isfile(path) and path.stat().st_size == line["bytes"]
+
+
+def base_lines(content: Manifest) -> list[dict[str, Any]]:
+    return content["base"]["files"] if content.get("base") else []
+
+
+def base_path(folder: Path, line: Mapping[str, Any], places: Sequence[Path] = ()) -> Path | None:
+    """Where a file of the base is now. `places` are files and folders that come before the recorded paths."""
+    given = (place / Path(line["path"]).name if place.is_dir() else place for place in places)
+    paths = (*given, Path(os.path.normpath(folder.resolve() / line["path"])), Path(line["absolute"]))
+    return next((path for path in paths if _has_size(path, line)), None)
+
+
+def _base_shards(content: Manifest) -> set[str]:
+    return {Path(line["path"]).name for line in base_lines(content)}
+
+
+def _tell_bases(folder: Path, content: Manifest) -> None:
+    """Leave word with each checkpoint that this one needs, for whichever job later replaces or prunes that."""
+    paths = (Path(line["absolute"]) for line in base_lines(content))
+    for base in {path.parent for path in paths if SHARD.fullmatch(path.name)} - {folder.resolve()}:
+        place = os.path.relpath(folder.resolve().parent, base)
+        if place not in _user_places(base) and os.access(base, os.W_OK):
+            with (base / _USERS).open("ab") as file:  # appended, since the jobs of a sweep share a base
+                file.write(b"\n" + os.fsencode(place))
+                file.flush()
+                os.fsync(file.fileno())
+            _sync(base)
+
+
+def _user_places(folder: Path) -> set[str]:
+    try:
+        return set(os.fsdecode((folder / _USERS).read_bytes()).split("\n")) - {""}
+    except FileNotFoundError:
+        return set()
+
+
+def needed_by_others(folder: Path) -> set[str]:
+    """The shards in `folder` that are the base of another checkpoint."""
+    needed: set[str] = set()
+    for place in _user_places(folder):
+        for path in (folder / place).glob(f"*/{NAME}"):
+            if path.parent.resolve() != folder.resolve():
+                with suppress(CheckpointError):
+                    needed |= _base_shards(read(path.parent))
+    return needed and needed.intersection(path.name for path in shard_files(folder))
 
 
 def _digest(manifest: Manifest) -> str:
@@ -71,20 +123,27 @@ def damaged(path: Path, cause: str) -> CheckpointError:
 
 def commit(folder: Path, content: Manifest) -> None:
     """Make `content` the folder's checkpoint, then drop the shards of any other save."""
+    _tell_bases(folder, content)
     if missing := first_missing(folder, content):
         raise CheckpointError(f"rank 0 cannot see {missing}; save to a folder that all hosts share")
     # Through JSON first, so that the checksum is of what a reader will get.
-    manifest = json.loads(json.dumps({"format": FORMAT, "version": VERSION, **content}))
+    manifest = json.loads(json.dumps({"format": FORMAT, "version": 2 if base_lines(content) else 1, **content}))
     manifest["sha256"] = _digest(manifest)
     _sync(folder)
     with replacing(folder / NAME) as file:
         file.write(json.dumps(manifest, indent=1).encode() + b"\n")
     _sync(folder)
     _sync(folder.parent)
-    drop_shards(folder, kept=manifest["shards"])
+    drop_shards(folder, kept=_own_files(manifest))
+
+
+def _own_files(content: Manifest) -> set[str]:
+    """A checkpoint that took the place of its base has that one's frozen shards in its folder."""
+    return {*content["shards"], *_base_shards(content)}
 
 
 def drop_shards(folder: Path, kept: Collection[str] = ()) -> None:
+    kept = {*kept, *needed_by_others(folder)}
     for path in shard_files(folder):
         if path.name not in kept:
             with suppress(OSError):  # the next save tries again
@@ -94,7 +153,7 @@ def drop_shards(folder: Path, kept: Collection[str] = ()) -> None:
 def drop_unfinished(folder: Path) -> None:
     """Give back the space of saves that failed or were killed. A manifest that cannot be read keeps all."""
     with suppress(CheckpointError, OSError):
-        drop_shards(folder, kept=read(folder)["shards"] if (folder / NAME).exists() else ())
+        drop_shards(folder, kept=_own_files(read(folder)) if (folder / NAME).exists() else ())
 
 
 def remove(folder: Path) -> None:
@@ -103,6 +162,8 @@ def remove(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
     drop_shards(folder)
     with suppress(OSError):
+        if not shard_files(folder):
+            (folder / _USERS).unlink(missing_ok=True)
         folder.rmdir()
 
 

@@ -10,7 +10,7 @@ from autostrategy.backend.state.weights import EagerWeight
 from autostrategy.backend.tensors import Tensor
 from autostrategy.checkpoint.reader import Checkpoint
 from autostrategy.graph.dtypes import LOW_PRECISION
-from autostrategy.runtime.state.sources import Counters, Source, Unplaced
+from autostrategy.runtime.state.sources import Counters, ModelSource, PartReader, Source, Unplaced
 
 
 class Restored(Unplaced):
@@ -66,9 +66,20 @@ class Restored(Unplaced):
             for slot in ("param", *self.moments(name)):
                 yield name, slot, self._dtype(name, slot), self._checkpoint.describe(name, slot)[1]
 
+    def _is_in_model(self, name: str) -> bool:
+        return name in self._in_model or (name in self._lazy and residence.is_resident(self._model.weights[name]))
+
+    def part_reader(self, name: str) -> PartReader | None:
+        if self._is_in_model(name):
+            return None
+        if not self._has(name):
+            return self._rest.part_reader(name)
+        if (stored := self._checkpoint.elsewhere.get(name)) is None:
+            return None
+        return lambda index: tensors.cast(tensors.from_numpy(stored.read(index)), self._dtype(name))
+
     def local(self, name: str, slot: str = "param") -> Tensor | None:
-        is_written = name in self._lazy and residence.is_resident(self._model.weights[name])
-        if slot == "param" and (name in self._in_model or is_written):
+        if slot == "param" and self._is_in_model(name):
             return self._model.weights[name].read()
         if not self._has(name):
             assert isinstance(self._rest, Unplaced)
@@ -77,6 +88,16 @@ class Restored(Unplaced):
 
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         return self.local(name, slot) if self._has(name) else self._rest.whole(name)
+
+
+def undrawn(source: Source, model: Model) -> list[str]:
+    """The lazy weights that have no values yet, and draw them from the global generators when they are read."""
+    return [
+        name
+        for name, weight in model.weights.items()
+        if weight.is_parameter and not residence.is_resident(weight)
+        if isinstance(source.origin(name) if isinstance(source, Restored) else source, ModelSource)
+    ]
 
 
 def fits(checkpoint: Checkpoint, model: Model, name: str) -> bool:

@@ -88,11 +88,12 @@ def find(path: Path) -> Path:
 
 
 def prune(root: Path, keep: int | None) -> None:
-    """Delete unfinished saves, and the periodic ones that are older than the newest `keep` sound ones."""
+    """Delete unfinished saves and periodic ones older than the newest `keep` sound ones, but no base."""
     dropped = [folder for folder in _folders(root) if not (folder / manifest.NAME).exists()]
     if keep:
         periodic = [save for save in _saves(root) if save.folder.name != FINAL and save.order != _UNKNOWN]
         sound = [index for index, save in enumerate(periodic) if save.is_sound]
         dropped += [save.folder for save in periodic[: sound[-keep]]] if len(sound) >= keep else []
-    for folder in dropped:
-        manifest.remove(folder)
+    for folder in reversed(dropped):  # a base is older than what needs it
+        if not manifest.needed_by_others(folder):
+            manifest.remove(folder)

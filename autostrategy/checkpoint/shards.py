@@ -4,7 +4,10 @@ import hashlib
 import json
 import math
 import os
+import resource
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -98,7 +101,7 @@ def write(path: Path, entries: Sequence[Entry], order: Order) -> dict[str, Any]:
         return {"bytes": file.tell(), "sha256": digest.hexdigest()}
 
 
-def _read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
+def read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
     """The table, and where the data starts."""
     length = int.from_bytes(file.read(8), "little")
     if length > os.fstat(file.fileno()).st_size:
@@ -109,7 +112,7 @@ def _read_header(file: IO[bytes]) -> tuple[dict[str, Any], int]:
 def order_of(path: Path) -> Order | None:
     try:
         with path.open("rb") as file:
-            serial, updates = json.loads(_read_header(file)[0]["__metadata__"]["order"])
+            serial, updates = json.loads(read_header(file)[0]["__metadata__"]["order"])
         return int(serial), int(updates)
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -128,7 +131,7 @@ class Shard:
         if (size := os.fstat(self._file.fileno()).st_size) != listed["bytes"]:
             raise damaged(path, f"it has {size} bytes, but {listed['bytes']} were written")
         try:
-            table, start = _read_header(self._file)
+            table, start = read_header(self._file)
             self.parts = [Part(**part) for part in json.loads(table["__metadata__"]["parts"])]
             self._offsets = {part.key: start + table[part.key]["data_offsets"][0] for part in self.parts}
         except (ValueError, KeyError, TypeError):
@@ -152,3 +155,29 @@ class Shard:
         self._file.seek(self._offsets[part.key])
         if self._file.readinto(target) != len(target):
             raise damaged(self.path, "it was cut short after it was opened")
+
+
+def joined(parts: Sequence[tuple[Shard, Part]]) -> np.ndarray:
+    """The whole tensor that they make up."""
+    dtype, shape = parts[0][1].dtype, parts[0][1].shape
+    whole = np.empty(shape, storage(dtype))
+    regions = defaultdict(list)
+    for shard, part in parts:
+        regions[part.axis, tuple(map(tuple, part.ranges))].append((shard, part))
+    for (axis, ranges), within in regions.items():
+        region = whole
+        if axis is not None:
+            taken = np.concatenate([np.arange(start, stop) for start, stop in ranges])
+            region = np.empty((*shape[:axis], len(taken), *shape[axis + 1 :]), whole.dtype)
+        for shard, part in within:
+            shard.read_into(part, region.reshape(-1))
+        if axis is not None:
+            whole.swapaxes(0, axis)[taken] = region.swapaxes(0, axis)
+    return whole
+
+
+def allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < 4 * count:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + 4 * count if hard < 0 else hard, hard))

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from autostrategy.errors import CheckpointError
 from autostrategy.utils.terminal import printable
 
 
@@ -12,14 +13,50 @@ def export(
     checkpoint: Annotated[
         Path, typer.Argument(metavar="CHECKPOINT", help="A checkpoint, or fit's save_dir for the newest in it.")
     ],
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or .pdparams file.")],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A .safetensors or .pdparams file, or a folder for shards.")
+    ],
+    rename: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN=TEXT", help="Replace a regular expression in the keys.")
+    ] = None,
+    transpose: Annotated[
+        list[str] | None, typer.Option(metavar="PATTERN", help="Transpose the matrices whose keys match.")
+    ] = None,
+    dtype: Annotated[str | None, typer.Option(help="Convert floats, as to bfloat16. [as saved]")] = None,
+    trainable_only: Annotated[bool, typer.Option("--trainable-only", help="Leave out what was not trained.")] = False,
+    max_shard_size: Annotated[str, typer.Option(metavar="SIZE", help="Of the shards in a folder.")] = "5GB",
+    metadata: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=TEXT", help="An entry for each safetensors header.")
+    ] = None,
+    base: Annotated[
+        list[Path] | None, typer.Option(help="Where the checkpoint's frozen weights are, if they have moved.")
+    ] = None,
 ) -> None:
-    """Write a checkpoint's weights, whole, as a file that the model loads."""
+    """Write a checkpoint's weights, whole, as files that the model loads."""
     from autostrategy.checkpoint import weights_file
+    from autostrategy.checkpoint.plain.writing import ExportOptions
 
-    found = weights_file.export(checkpoint, out, _weight)
-    tensors, updates = len(found.manifest["keys"]), found.manifest["counters"]["updates"]
-    print(printable(f"{out}: {tensors} tensors from {found.folder}, after {updates} updates"))
+    options = ExportOptions(
+        rename=_pairs(rename, "--rename"),
+        transpose=transpose,
+        dtype=dtype,
+        trainable_only=trainable_only,
+        max_shard_size=max_shard_size,
+        metadata=_pairs(metadata, "--metadata"),
+    )
+    found, tensors = weights_file.export(checkpoint, out, _weight, options, base or ())
+    print(
+        printable(
+            f"{out}: {tensors} tensors from {found.folder}, after {found.manifest['counters']['updates']} updates"
+        )
+    )
+
+
+def _pairs(given: list[str] | None, flag: str) -> dict[str, str]:
+    """The last = divides, since a pattern may have one of its own."""
+    if bad := [text for text in given or () if "=" not in text]:
+        raise CheckpointError(f"{flag} {bad[0]} has no =; write it as {flag} LEFT=RIGHT")
+    return {left: right for left, _, right in (text.rpartition("=") for text in given or ())}
 
 
 def _weight(checkpoint: Any, name: str) -> Any:

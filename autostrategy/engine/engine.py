@@ -13,8 +13,12 @@ from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.backend.state.optimizers import parameters_of
-from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.background import PendingSave
+from autostrategy.checkpoint.export import export_weights
+from autostrategy.checkpoint.load import load_any
 from autostrategy.checkpoint.paths import as_path
+from autostrategy.checkpoint.plain.key_map import Rename, Transpose
+from autostrategy.checkpoint.plain.writing import ExportOptions
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
 from autostrategy.engine import dry_run_text, offload, script
@@ -196,20 +200,71 @@ class Engine:
         """Copies of the whole weights. Every rank must call it."""
         return self._session.state_dict()
 
-    def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
+    def save(
+        self, path: str | os.PathLike[str], training: bool = True, *, background: bool = False, standalone: bool = False
+    ) -> PendingSave | None:
         """Write a checkpoint into the folder `path`. Every rank must call it.
+
+        With `background`, it returns once the state is copied, and the result's `wait()` waits for the files. Unless
+        it is `standalone`, it leaves out frozen weights that an earlier checkpoint or a loaded file holds.
 
         With `training=False`, write the inference model `path`.json and `path`.pdiparams instead, and under `qat` its
         int8 programs too.
         """
-        if training:
-            save(self._session, as_path(path), self._fit.position() if self._fit else {})
-        else:
+        if not training:
+            if background:
+                raise ModelError("only a checkpoint can be saved in the background; leave out background or training")
             export(self._session, as_path(path), self._runner.signature)
+            return None
+        position = self._fit.position() if self._fit else {}
+        pending = save(self._session, as_path(path), position, standalone=standalone, in_background=background)
+        return pending if background else None
 
-    def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> None:
-        """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it."""
-        load(self._session, opened(self._session, as_path(path)), strict, load_optimizer)
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        strict: bool = True,
+        load_optimizer: bool = True,
+        *,
+        rename: Rename = None,
+        transpose: Transpose = None,
+        base: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    ) -> None:
+        """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it.
+
+        `base` is where a checkpoint's frozen weights are now, if they have moved.
+
+        `path` may also be plain weights: a .safetensors or .pdparams file, an index of such files, or its folder.
+        `rename` turns the model's keys into the file's, and `transpose` names the matrices that the file has the
+        other way round.
+        """
+        load_any(self._session, as_path(path), strict, load_optimizer, rename, transpose, base)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        rename: Rename = None,
+        transpose: Transpose = None,
+        dtype: str | None = None,
+        trainable_only: bool = False,
+        max_shard_size: int | str = "5GB",
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write plain weights, one tensor at a time. Every rank must call it.
+
+        `path` is a .safetensors or .pdparams file, or a folder for safetensors shards and their index. `rename` and
+        `transpose` are those of `load`.
+        """
+        options = ExportOptions(
+            rename=rename,
+            transpose=transpose,
+            dtype=dtype,
+            trainable_only=trainable_only,
+            max_shard_size=max_shard_size,
+            metadata=metadata,
+        )
+        export_weights(self._session, as_path(path), options)
 
     def offload_states(
         self,

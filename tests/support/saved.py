@@ -84,7 +84,7 @@ DAMAGE = {
     "missing": (lambda f: shard_of(f).unlink(), r"shard-.* is missing"),
     "flipped": (lambda f: edit(shard_of(f), lambda data: data[:-1] + bytes([data[-1] ^ 1])), r"shard-.*checksum"),
     "zeroed": (lambda f: edit(shard_of(f), lambda data: bytes(len(data))), r"shard-.*header"),
-    "newer": (in_manifest(b'"version": 1', b'"version": 2'), "format version 2.*up to version 1"),
+    "newer": (in_manifest(b'"version": 1', b'"version": 3'), "format version 3.*up to version 2"),
     "edited": (in_manifest(b'"updates": 2', b'"updates": 7'), r"manifest\.json.*checksum"),
     "cut": (lambda f: edit(f / "manifest.json", lambda data: data[:50]), r"manifest\.json.*not JSON"),
     "foreign": (lambda f: (f / "manifest.json").write_text("[]"), "not a checkpoint's manifest"),
@@ -130,3 +130,11 @@ class AfterUpdate(paddle.callbacks.Callback):
     def on_train_batch_end(self, step, logs=None):
         if self.model.updates == self.number:
             self.action(self.model)
+
+
+class Recorder(paddle.callbacks.Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_train_batch_end(self, step, logs=None):
+        self.steps.append(logs)

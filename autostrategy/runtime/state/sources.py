@@ -1,9 +1,11 @@
 """Where training state comes from: the model at the start, later a running layout or a checkpoint."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from autostrategy.backend import tensors
 from autostrategy.backend.capture.model import Model
@@ -12,6 +14,8 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.comm import World
 
 _STEPPED = "stepped_weights"
+
+PartReader = Callable[[Mapping[int, np.ndarray]], Tensor]  # given the positions to take along some dimensions
 
 
 @dataclass
@@ -48,6 +52,10 @@ class Source(ABC):
     @abstractmethod
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         """A weight at its full precision, or one of its moments. Every rank must ask, in the same order."""
+
+    def part_reader(self, name: str) -> PartReader | None:
+        """What reads a part of a weight without the rest of it, and without other ranks, if this source can."""
+        return None
 
 
 class Unplaced(Source):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property, partial
 
+import numpy as np
 import paddle
 
 from autostrategy.backend import host, tensors
@@ -20,10 +21,13 @@ from autostrategy.runtime.offload.store import OffloadStore
 from autostrategy.runtime.profiler.events import Profiler
 from autostrategy.runtime.slots import OffloadedSlot
 from autostrategy.runtime.state.buckets import BucketState
-from autostrategy.runtime.state.sources import Source, Unplaced
+from autostrategy.runtime.state.sources import PartReader, Source, Unplaced
 from autostrategy.runtime.state.tiles import tiles
 from autostrategy.runtime.state.writes import Writes
 from autostrategy.utils.terminal import show_name
+
+# A read of a transposed matrix goes through all of it, so reads are as large as a rank's memory makes harmless.
+_LEAST_READ, _READS = 1 << 20, 32  # elements, and reads that make up all that a rank holds
 
 
 class FrozenMoments(Mapping[str, Tensor]):
@@ -254,16 +258,48 @@ class State(Source):
         return self._values[name]
 
     def _take(self, weight: Weight, source: Source) -> None:
-        name, whole = weight.name, source.whole(weight.name)
+        name = weight.name
         bucket, bucket_state = self.bucket_of.get(name), self.bucket_state_of(name)
+        read = source.part_reader(name) if bucket is not None and weight.shape else None
+        whole = None if read else source.whole(name)
         if bucket is None and whole is not None:
             weight.follow(tensors.cast(whole, weight.dtype))
+        elif bucket_state is not None and read:
+            self._take_parts(bucket_state, name, read)
         elif bucket_state is not None:
             for slot in {"param", bucket_state.exact}:
                 bucket_state.fill(slot, name, self.part(name, whole))
         if bucket is not None:
             self._share(weight)
         self._take_moments(name, source)
+
+    @cached_property
+    def _read_at_once(self) -> int:
+        return max(sum(each.stop - each.start for each in self.buckets.values()) // _READS, _LEAST_READ)
+
+    def _take_parts(self, bucket_state: BucketState, name: str, read: PartReader) -> None:
+        """Read only the rows of this rank's shard that meet its range of the bucket."""
+        member = bucket_state.members[name]
+        slots = [bucket_state.slot(slot) for slot in {"param", bucket_state.exact}]
+        start = max(min(slot.start for slot in slots), member.offset) - member.offset
+        stop = min(max(slot.stop for slot in slots), member.end) - member.offset
+        if start >= stop:
+            return
+        index = {0: np.arange(member.shape[0])}
+        for shard in self.shards(name):
+            index[shard.dim] = np.concatenate([np.arange(*each) for each in self.ranges(name, shard)])
+        row = math.prod(member.shape[1:])
+        for first, last in tiles(start // row, -(-stop // row), max(self._read_at_once // row, 1)):
+            positions, shape = index | {0: index[0][first:last]}, (last - first, *member.shape[1:])
+            is_padding = not all(map(len, positions.values()))
+            values = tensors.full(shape, 0, slots[0].dtype) if is_padding else read(positions)
+            for dim, length in enumerate(shape):
+                values = tensors.resized(values, dim, length)
+            flat, at = values.reshape([-1]), member.offset + first * row
+            for slot in slots:
+                low, high = max(slot.start, at), min(slot.stop, at + flat.shape[0])
+                if low < high:
+                    slot.write(low, tensors.window(flat, low - at, high - at))
 
     def _take_moments(self, name: str, source: Source) -> None:
         bucket, bucket_state = self.bucket_of.get(name), self.bucket_state_of(name)

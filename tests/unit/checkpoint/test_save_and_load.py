@@ -1,10 +1,8 @@
 """Saving and loading in one process."""
 
 import json
-import os
 import resource
 import shutil
-import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +11,7 @@ import numpy as np
 import paddle
 import pytest
 import safetensors.numpy
+from kills import killed_at
 from paddle import nn
 from parity import GPT_TASK, MLP_TASK, adamw, assert_same_weights, eager_step, sgd, sharded, weights_of
 from saved import (
@@ -245,37 +244,12 @@ def test_a_full_disk_leaves_the_previous_checkpoint(tmp_path, trained):
     assert trained.updates == 2
 
 
-def killed_at(point, work):
-    """Run `work` in a fork that kills itself at that new line of the code that handles files. Whether it did."""
-    files, seen = {module.__file__ for module in (manifest, shards, rotation)}, set()
-
-    def trace(frame, event, _):
-        if frame.f_code.co_filename in files:
-            seen.add((frame.f_code, frame.f_lineno, frame.f_back.f_lineno))
-            if len(seen) > point:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return trace
-
-    if (child := os.fork()) == 0:
-        status = 1
-        try:
-            signal.alarm(60)
-            sys.settrace(trace)
-            work()
-            status = 0
-        finally:
-            os._exit(status)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    assert status in (0, -signal.SIGKILL)
-    return status != 0
-
-
 @pytest.mark.slow
 def test_a_kill_at_any_line_of_a_save_leaves_a_whole_checkpoint(tmp_path, trained):
     saved = Checkpoint(tmp_path)
     weights = {2: {key: saved.read(key) for key in trained.state_dict()}, 3: trained.state_dict()}
     files, found = {path: path.read_bytes() for path in tmp_path.iterdir()}, []
-    while killed_at(len(found), lambda: trained.save(tmp_path)):
+    while killed_at(len(found), lambda: trained.save(tmp_path), manifest, shards, rotation):
         checkpoint = Checkpoint(tmp_path)
         found.append(checkpoint.manifest["counters"]["updates"])
         assert_identical({key: checkpoint.read(key) for key in weights[2]}, weights[found[-1]])
