@@ -112,11 +112,14 @@ class Engine:
         resume: bool | str | os.PathLike[str] = True,
         keep: int | None = None,
         save_steps: int | None = None,
+        save_in_background: bool = False,
+        peak_flops: float | None = None,
     ) -> History:
         """Train on global batches of `batch_size`, ticking the learning-rate schedule once per update.
 
         With `save_dir` it saves every `save_freq` epochs and every `save_steps` updates, keeps the newest `keep` of
         those, and goes on from the newest when started again. `resume` is False to start afresh, or a checkpoint.
+        On SIGTERM it saves and ends the process. `peak_flops` is one device's FLOP/s, of which the logs show the share.
         """
         if self._session.optimizer is None:
             raise ModelError("fit needs an optimizer; pass one to auto.Engine")
@@ -130,6 +133,8 @@ class Engine:
             save_freq=save_freq,
             save_steps=save_steps,
             keep=keep,
+            save_in_background=save_in_background,
+            peak_flops=peak_flops,
             resume=resume,
         )
         if tuple(nvprof_range) != (-1, -1):

@@ -25,6 +25,7 @@ from autostrategy.backend import tensors
 from autostrategy.backend.data.generators import Generators
 from autostrategy.backend.state import snapshots
 from autostrategy.errors import ModelError
+from autostrategy.launch import termination
 
 Result = tuple[list[np.ndarray], dict[str, Any]]  # arrays, and JSON values
 
@@ -177,6 +178,7 @@ class _Worker:
         self._loader, self._work, self._states, self._parent = loader, work, states, os.getpid()
 
     def start(self, number: int) -> None:
+        termination.leave_to_parent()
         threading.Thread(target=self._end_with_parent, daemon=True).start()
         loader, self._name = self._loader, str(number)
         vars(paddle.io.get_worker_info())["dataset"] = loader.dataset

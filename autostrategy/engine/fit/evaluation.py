@@ -1,7 +1,7 @@
 """The loops of evaluate and predict, and the logs of all loops."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,7 +70,14 @@ class _Mean:
         return others if not counted[1] else np.zeros(2) if others[0] else counted
 
 
-def evaluate(runner: Runner, batches: Batches, notify: Callbacks, log_freq: int, verbose: int) -> Logs:
+def evaluate(
+    runner: Runner,
+    batches: Batches,
+    notify: Callbacks,
+    log_freq: int,
+    verbose: int,
+    after_batch: Callable[[], None] = lambda: None,
+) -> Logs:
     progress = Progress("evaluate", batches.steps, 0, log_freq, 0 if notify.show_progress else verbose)
     metrics = runner.metrics
     metrics.reset()
@@ -85,6 +92,7 @@ def evaluate(runner: Runner, batches: Batches, notify: Callbacks, log_freq: int,
                 logs[name] = means[name].add(logs[name], runner.addends.get(name, ()), logs["batch_size"])
             progress.advance(step + 1, logs["batch_size"], shown(logs, runner))
             notify("eval_batch_end", step, logs)
+            after_batch()
     notify("eval_end", logs)
     metrics.reset()
     return logs

@@ -1,9 +1,12 @@
 """One call of `fit`: its loop, its checkpoints, and resuming from them."""
 
+import math
 import os
+import sys
 import zlib
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,7 +15,7 @@ from paddle.optimizer.lr import ReduceOnPlateau
 from autostrategy.backend.callbacks import Callbacks, Host
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.state import snapshots
-from autostrategy.checkpoint import lock, rotation
+from autostrategy.checkpoint import background, lock, rotation
 from autostrategy.checkpoint.collective_io import on_first
 from autostrategy.checkpoint.load import load, opened
 from autostrategy.checkpoint.paths import as_path
@@ -24,8 +27,10 @@ from autostrategy.engine.fit import evaluation
 from autostrategy.engine.fit.evaluation import History
 from autostrategy.engine.fit.progress import Progress
 from autostrategy.engine.fit.resume_state import ResumeState, history_of, storable
+from autostrategy.engine.fit.throughput import Throughput
 from autostrategy.engine.runner import Logs, Runner
 from autostrategy.errors import ModelError
+from autostrategy.launch import termination
 
 
 class FitHost(Host, Protocol):
@@ -45,6 +50,8 @@ class FitOptions:
     save_freq: int
     save_steps: int | None
     keep: int | None
+    save_in_background: bool
+    peak_flops: float | None
     resume: bool | str | os.PathLike[str]
 
     def __post_init__(self) -> None:
@@ -52,6 +59,11 @@ class FitOptions:
         check_counts(keep=self.keep, save_steps=self.save_steps)
         if self.save_dir is None and (self.keep or self.save_steps):
             raise ModelError("keep and save_steps need a folder to save in; pass save_dir")
+        if self.save_dir is None and self.save_in_background:
+            raise ModelError("save_in_background needs a folder to save in; pass save_dir")
+        peak = self.peak_flops
+        if peak is not None and not (isinstance(peak, int | float) and 1 < peak < math.inf):
+            raise ModelError(f"peak_flops is {peak!r}; pass the FLOP/s of one device, such as 312e12")
 
 
 @dataclass
@@ -75,13 +87,24 @@ class Fit:
         self._data = [self.batches] if self.valid is None else [self.batches, self.valid]
         self._at_epoch_start = self._drawn()
         self._generators: dict[str, Any] | None = None  # to go on with
+        self._termination, self._last_saved = termination.Termination(), ""
+        self._throughput, self._is_warm = Throughput(self.session, self.options.peak_flops), False
+        # The gradient's norm takes all ranks, and scripts often give only rank 0 a progress line.
+        is_read = bool(self.options.verbose or self.notify)
+        wishes = self._group.exchange([max(self.options.log_freq, 1), is_read], "the choice of the logged steps")
+        self._log_every = wishes[0][0] if any(wish[1] for wish in wishes) else 0
 
     def run(self) -> None:
         if isinstance(self.session.model, LayerModel):
             self.session.model.start_training()
         resume, has_work = self.options.resume, True
-        # The lock makes the folder too, since one that cannot be made should not show only after an epoch.
-        with nullcontext() if self._folder is None else lock.locked(self._group, self._folder):
+        background.wait()
+        with ExitStack() as stack:
+            if self._folder is not None:
+                stack.enter_context(termination.deferred(self._termination))
+                # The lock makes the folder too, since one that cannot be made should not show only after an epoch.
+                stack.enter_context(lock.locked(self._group, self._folder))
+            stack.enter_context(background.finishing())
             if resume and not script.is_watched():
                 has_work = self._resume(None if resume is True else as_path(resume, "resume"))
             self.host.history, self.host.stop_training = self.history, False
@@ -139,7 +162,9 @@ class Fit:
             if is_whole:
                 was_stopping = self.host.stop_training
                 if self.valid is not None and (epoch + 1) % self.options.valid_freq == 0:
-                    found = evaluation.evaluate(self.runner, self.valid, self.notify, log_freq, verbose)
+                    # Validation that is broken off runs again, and must then draw the same numbers.
+                    check = partial(self._end_if_terminated, {"start": self._at_epoch_start, "now": self._drawn()})
+                    found = evaluation.evaluate(self.runner, self.valid, self.notify, log_freq, verbose, check)
                     logs |= {f"val_{name}": value for name, value in found.items()}
                 at.stopped = self._stopping() and not was_stopping
                 self._report_epoch(logs)
@@ -152,7 +177,7 @@ class Fit:
                 self._save(rotation.name_for(epoch))
         self._go_on_drawing("now")
         self.notify("train_end", logs)
-        self._save(rotation.FINAL)
+        self._save(rotation.FINAL, is_last=True)
 
     def _epoch(self, progress: Progress) -> bool:
         """Returns whether it reached the end."""
@@ -161,6 +186,7 @@ class Fit:
         self._at_epoch_start = self._drawn()
         self.notify("epoch_begin", at.epoch, {})
         self.metrics.reset()
+        self._throughput.restart()
         with self.batches.opened(at.step) as batches:
             if at.step:
                 self.metrics.restore(at.metrics)
@@ -168,6 +194,7 @@ class Fit:
             self._generators = None
             for batch in batches:
                 self._update(batch, progress)
+                self._end_if_terminated()
                 if self._stopping():
                     return at.step == self.batches.steps
         if not at.step:
@@ -179,16 +206,45 @@ class Fit:
         assert optimizer is not None
         self.notify("train_batch_begin", at.step, at.logs)
         logs: Logs = {"epoch": at.epoch, "step": at.step + 1, "lr": optimizer.learning_rate()}
-        logs |= self.runner.run("train", batch)
+        is_last = at.step + 1 == self.batches.steps
+        is_logged = bool(self._log_every) and (not self._is_warm or is_last or (at.step + 1) % self._log_every == 0)
+        self.session.wants_grad_norm = is_logged  # type: ignore[attr-defined]
+        try:
+            logs |= self.runner.run("train", batch)
+        finally:
+            self.session.wants_grad_norm = False  # type: ignore[attr-defined]
+        figures = self._figures(batch, is_logged)
+        progress.figures = figures if is_logged else progress.figures
         at.step, at.logs = at.step + 1, logs
         if not self.session.skipped:  # an overflow's loss may not be finite
             at.loss_sum, at.samples = at.loss_sum + logs["loss"] * logs["batch_size"], at.samples + logs["batch_size"]
         if optimizer.schedule and not isinstance(optimizer.schedule, ReduceOnPlateau) and not self.notify.tick_schedule:
             optimizer.schedule.step()
         progress.advance(at.step, logs["batch_size"], evaluation.shown(logs, self.runner, self.session.model.logged))
-        self.notify("train_batch_end", at.step - 1, logs)
+        self.notify("train_batch_end", at.step - 1, figures | logs if figures else logs)
         if every and self.session.source.counters.updates % every == 0:
             self._save(rotation.name_for(at.epoch, at.step))
+
+    def _figures(self, batch: Batch, is_logged: bool) -> dict[str, float]:
+        """They stay out of the history, which a resumed run must repeat exactly."""
+        norm, was_warm, self._is_warm = self.session.grad_norm, self._is_warm, True
+        figures = {} if norm is None else {"grad_norm": norm}
+        self._throughput.count(batch)
+        if not was_warm:  # the first update compiles
+            self._throughput.restart()
+        return figures | self._throughput.read(batch) if was_warm and is_logged else figures
+
+    def _end_if_terminated(self, generators: dict[str, Any] | None = None) -> None:
+        """SIGTERM to any rank ends all, after the same batch."""
+        if self._folder is None or not any(self._group.exchange(self._termination.is_requested, "the end of a batch")):
+            return
+        self._generators, name = generators, rotation.name_for(self.at.epoch, self.at.step)
+        if name != self._last_saved:
+            self._save(name, is_last=True)
+        background.wait()
+        self.session.note(f"ending on SIGTERM; the same command goes on from {self._folder / name}")
+        self._group.barrier("the end of the job")  # a launcher kills the other ranks soon after the first has gone
+        sys.exit(termination.STATUS)
 
     def _report_epoch(self, logs: Logs) -> None:
         """Give a schedule that watches the loss its one value. It never gets losses of both kinds."""
@@ -239,9 +295,18 @@ class Fit:
         )
         return (saved[0][0], folder / saved[0][1]) if saved else (0, None)
 
-    def _save(self, name: str) -> None:
-        folder, keep = self._folder, self.options.keep
-        if folder is not None:
-            self._serial = (self._serial or self._newest()[0]) + 1  # the folder is ours, so it is read only once
-            save(self.session, folder / name, {"serial": self._serial, **self.position()})
-            on_first(self._group, f"pruning {folder}", lambda: rotation.prune(folder, keep))
+    def _save(self, name: str, is_last: bool = False) -> None:
+        folder = self._folder
+        if folder is None:
+            return
+        background.wait()
+        self._serial = (self._serial or self._newest()[0]) + 1  # the folder is ours, so it is read only once
+        save(
+            self.session,
+            folder / name,
+            {"serial": self._serial, **self.position()},
+            standalone=False,
+            in_background=self.options.save_in_background and not is_last,
+            afterwards=partial(rotation.prune, folder.absolute(), self.options.keep),
+        )
+        self._last_saved = name

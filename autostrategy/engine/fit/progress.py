@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rich.console import Console
@@ -15,6 +15,12 @@ from autostrategy.utils.terminal import show_name
 
 _BAR = 20
 _REDRAW_SECONDS = 0.1
+_FIGURES: dict[str, Callable[[float], str]] = {
+    "grad_norm": "grad norm {:.4g}".format,
+    "tokens_per_second": "{:.0f} tokens/s".format,
+    "flops_per_second": lambda rate: f"{rate / 1e12:.1f} TFLOP/s" if rate >= 1e12 else f"{rate / 1e9:.1f} GFLOP/s",
+    "mfu": "{:.1%} of peak".format,
+}
 
 
 def _clock(seconds: float) -> str:
@@ -44,6 +50,7 @@ class Progress:
         self._is_first = True
         self._timed_steps = self._timed_samples = 0
         self._unshown: str | None = None
+        self.figures: Mapping[str, float] = {}  # shown until there are newer ones
 
     def advance(self, step: int, samples: int, values: Mapping[str, Any]) -> None:
         if self._silent:
@@ -53,6 +60,7 @@ class Progress:
         self._timed_samples += samples
         elapsed = max(now - self._since, 1e-9)
         parts = [self._title, self._count(step), *(f"{show_name(name)} {value:.4f}" for name, value in values.items())]
+        parts += [show(self.figures[name]) for name, show in _FIGURES.items() if name in self.figures]
         if not self._is_first:  # it may have compiled, and says nothing of the speed
             parts.append(f"{self._timed_samples / elapsed:.1f} samples/s")
             if self._steps:

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shutil
+import signal
 import tempfile
 from contextlib import contextmanager
 from dataclasses import replace
@@ -13,12 +14,14 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+import safetensors.numpy
 from cases import case, run_cases
-from parity import GPT_TASK, MLP_TASK, adamw, assert_same_weights, sgd, sharded
+from parity import GPT_TASK, MLP_TASK, adamw, assert_same_weights, merged, sgd, sharded, weights_of
 from saved import (
     FIXTURE,
     FIXTURE_SIZES,
     AfterUpdate,
+    Recorder,
     Samples,
     Stream,
     assert_identical,
@@ -30,6 +33,7 @@ from saved import (
     warm_adamw,
 )
 from split_models import ODD_HEAD_TASK, OPTIMIZED
+from weight_files import FOREIGN, bytes_read, foreign, lazy_engine, read_shards, stored_weights, trainable, with_frozen
 
 from autostrategy import auto
 from autostrategy.checkpoint import manifest
@@ -186,6 +190,105 @@ def a_callback_on_one_rank_stops_all():
         saver = paddle.callbacks.ModelCheckpoint(save_dir=str(folder))
         engine.fit(DATA, batch_size=4, epochs=2, callbacks=[stopper, saver], verbose=0)
         assert Checkpoint(folder / "final").manifest["counters"]["updates"] == 2
+
+
+HYBRID = {"mesh": {"mp": 2}, **STAGE3}
+
+
+@case(4, stage3=(GPT_TASK, STAGE3), hybrid=(ODD_HEAD_TASK, HYBRID | OPTIMIZED))
+@case(2, stages=(GPT_TASK, {"mesh": {"pp": 2}}), masters=(MLP_TASK, AMP | sharded(1)))
+def a_lazy_model_reads_its_parts_of_foreign_files_and_exports_them_again(task, strategy):
+    weights, batches = weights_of(task.build()), task.batches([4, 4])
+    with shared_folder() as folder:
+        if RANK == 0:
+            safetensors.numpy.save_file(foreign(weights), folder / "in.safetensors")
+        engine = lazy_engine(task, strategy)
+        engine.load(folder / "in.safetensors", **FOREIGN)
+        with bytes_read() as counted:
+            engine.evaluate(batches[:1], batch_size=None, verbose=0)
+        if strategy is STAGE3:  # a transposed matrix is read through, and only the rank's columns are kept
+            assert counted["kept"] < 0.4 * sum(array.nbytes for array in weights.values())
+        if "amp" not in strategy:  # which rounds the weights that nothing trains yet
+            assert_identical(engine.state_dict(), weights)
+        train(engine, batches[:1])
+        engine.load(folder / "in.safetensors", **FOREIGN)
+        assert_identical(engine.state_dict(), weights)
+        train(engine, batches)
+        engine.export(folder / "out", max_shard_size=2000, **FOREIGN)
+        assert_identical(read_shards(folder / "out"), foreign(engine.state_dict()))
+        if "amp" not in strategy:
+            assert_same_weights(engine.state_dict(), plain_weights(task, adamw, batches))
+
+
+@case(2)
+def a_full_disk_in_an_export_stops_all():
+    engine, limits = engine_for(strategy=STAGE3), resource.getrlimit(resource.RLIMIT_FSIZE)
+    train(engine, DATA.batches(4)[:1])
+    with shared_folder() as folder:
+        with pytest.raises(auto.CheckpointError, match="failed on rank 0"):
+            try:
+                resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+                engine.export(folder / "w.safetensors")
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert not list(folder.iterdir())
+    train(engine, DATA.batches(4)[1:])
+    assert_same_weights(engine.state_dict(), plain_weights(MLP_TASK, adamw, DATA.batches(4)))
+
+
+@case(4)
+def adapters_go_on_under_other_layouts_in_the_background_with_one_base():
+    task = replace(GPT_TASK, make=lambda: with_frozen(GPT_TASK.make()))
+    with shared_folder() as folder:
+        if RANK == 0:
+            safetensors.numpy.save_file(foreign(weights_of(task.build())), folder / "base.safetensors")
+        for index, strategy in enumerate([HYBRID, {"mesh": {"pp": 2}}]):
+            engine = lazy_engine(task, strategy)
+            engine.load(folder / ("0" if index else "base.safetensors"), **({} if index else FOREIGN))
+            train(engine, BATCHES[2 * index : 2 * index + 1])
+            pending = engine.save(folder / str(index), background=True)
+            train(engine, BATCHES[2 * index + 1 : 2 * index + 2])
+            pending.wait()
+            assert Checkpoint(folder / str(index)).manifest["counters"]["updates"] == 2 * index + 1
+            engine.save(folder / str(index))
+            assert stored_weights(folder / str(index)) == trainable(task.build())
+        checkpoint = Checkpoint(folder / "1")
+        found = {key: checkpoint.read(name) for key, name in checkpoint.manifest["keys"].items()}
+        assert_same_weights(found, plain_weights(task, adamw, BATCHES))
+
+
+@case(2)
+def a_failure_in_the_background_on_one_rank_reaches_all():
+    engine = engine_for(strategy=sharded(2))
+    train(engine, DATA.batches(4)[:1])
+    with shared_folder() as folder, pytest.MonkeyPatch.context() as patch:
+        if RANK == 1:
+            patch.setattr(os, "fsync", lambda _: os.close(-1))
+        engine.save(folder, background=True)
+        with pytest.raises(auto.CheckpointError, match="failed on rank 1"):
+            engine.save(folder)
+        assert not manifest.shard_files(folder)
+        world().group(tuple(range(SIZE))).barrier("the look at the folder")
+
+
+@case(2, split={"mesh": {"mp": 2}}, stages={"mesh": {"pp": 2}}, merged=merged(2, recompute={"enable": True}))
+def the_flops_in_the_logs_are_one_devices(strategy):
+    logs = Recorder()
+    engine_for(GPT_TASK, sgd, strategy).fit(BATCHES[:2], batch_size=None, callbacks=logs, verbose=0, peak_flops=1e9)
+    last = logs.steps[-1]
+    # Six for each weight of a product, and twelve for each feature of each key. mp repeats no more than the head.
+    per_token = 6 * (4 * 12 * 16 * 16 + 16 * 32) + 4 * 12 * 16 * 8
+    assert last["flops_per_second"] / last["tokens_per_second"] == pytest.approx(per_token, rel=0.05)
+    assert last["mfu"] == pytest.approx(last["flops_per_second"] / 2e9)
+
+
+@case(2)
+def sigterm_to_one_rank_saves_and_ends_all():
+    terminate = AfterUpdate(2, lambda _: RANK == 1 and signal.raise_signal(signal.SIGTERM))
+    with shared_folder() as folder:
+        with pytest.raises(SystemExit, match="143"):
+            engine_for(strategy=STAGE3).fit(DATA, batch_size=4, save_dir=folder, callbacks=terminate, verbose=0)
+        assert Checkpoint(folder / "epoch0-step2").manifest["counters"]["updates"] == 2
 
 
 if __name__ == "__main__":
