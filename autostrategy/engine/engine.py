@@ -14,8 +14,12 @@ from autostrategy.backend.capture.programs import ProgramModel
 from autostrategy.backend.capture.tracer import LayerModel
 from autostrategy.backend.paddle_sharded import refuse_sharded
 from autostrategy.backend.state.optimizers import parameters_of
-from autostrategy.checkpoint.load import load, opened
+from autostrategy.checkpoint.background import PendingSave
+from autostrategy.checkpoint.export import export_weights
+from autostrategy.checkpoint.load import load_any
 from autostrategy.checkpoint.paths import as_path
+from autostrategy.checkpoint.plain.key_map import Rename, Transpose
+from autostrategy.checkpoint.plain.writing import ExportOptions
 from autostrategy.checkpoint.save import save
 from autostrategy.compiler.pass_manager import Pass
 from autostrategy.engine import dry_run_text, offload, script, weight_blocks
@@ -127,11 +131,14 @@ class Engine:
         resume: bool | str | os.PathLike[str] = True,
         keep: int | None = None,
         save_steps: int | None = None,
+        save_in_background: bool = False,
+        peak_flops: float | None = None,
     ) -> History:
         """Train on global batches of `batch_size`, ticking the learning-rate schedule once per update.
 
         With `save_dir` it saves every `save_freq` epochs and every `save_steps` updates, keeps the newest `keep` of
         those, and goes on from the newest when started again. `resume` is False to start afresh, or a checkpoint.
+        On SIGTERM it saves and ends the process. `peak_flops` is one device's FLOP/s, of which the logs show the share.
         """
         if self._session.optimizer is None:
             raise ModelError("fit needs an optimizer; pass one to auto.Engine")
@@ -145,6 +152,8 @@ class Engine:
             save_freq=save_freq,
             save_steps=save_steps,
             keep=keep,
+            save_in_background=save_in_background,
+            peak_flops=peak_flops,
             resume=resume,
         )
         if tuple(nvprof_range) != (-1, -1):
@@ -223,20 +232,73 @@ class Engine:
         """Within, the moving averages stand in for the weights. Every rank must enter."""
         return weight_blocks.ema_weights(self._session)
 
-    def save(self, path: str | os.PathLike[str], training: bool = True) -> None:
+    def save(
+        self, path: str | os.PathLike[str], training: bool = True, *, background: bool = False, standalone: bool = False
+    ) -> PendingSave | None:
         """Write a checkpoint into the folder `path`. Every rank must call it.
+
+        With `background`, it returns once the state is copied, and the result's `wait()` waits for the files. Unless
+        it is `standalone`, it leaves out frozen weights that an earlier checkpoint or a loaded file holds.
 
         With `training=False`, write the inference model `path`.json and `path`.pdiparams instead, and under `qat` its
         int8 programs too.
         """
-        if training:
-            save(self._session, as_path(path), self._fit.position() if self._fit else {})
-        else:
+        if not training:
+            if background:
+                raise ModelError("only a checkpoint can be saved in the background; leave out background or training")
             export(self._session, as_path(path), self._runner.signature)
+            return None
+        position = self._fit.position() if self._fit else {}
+        with weight_blocks.training_state(self._session):
+            pending = save(self._session, as_path(path), position, standalone=standalone, in_background=background)
+        return pending if background else None
 
-    def load(self, path: str | os.PathLike[str], strict: bool = True, load_optimizer: bool = True) -> None:
-        """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it."""
-        load(self._session, opened(self._session, as_path(path)), strict, load_optimizer)
+    def load(
+        self,
+        path: str | os.PathLike[str],
+        strict: bool = True,
+        load_optimizer: bool = True,
+        *,
+        rename: Rename = None,
+        transpose: Transpose = None,
+        base: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    ) -> None:
+        """Go on from a checkpoint of any layout, or from the newest in fit's `save_dir`. Every rank must call it.
+
+        `base` is where a checkpoint's frozen weights are now, if they have moved.
+
+        `path` may also be plain weights: a .safetensors or .pdparams file, an index of such files, or its folder.
+        `rename` turns the model's keys into the file's, and `transpose` names the matrices that the file has the
+        other way round.
+        """
+        self._session.refuse_within_blocks("load")
+        load_any(self._session, as_path(path), strict, load_optimizer, rename, transpose, base)
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        rename: Rename = None,
+        transpose: Transpose = None,
+        dtype: str | None = None,
+        trainable_only: bool = False,
+        max_shard_size: int | str = "5GB",
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        """Write plain weights, one tensor at a time. Every rank must call it.
+
+        `path` is a .safetensors or .pdparams file, or a folder for safetensors shards and their index. `rename` and
+        `transpose` are those of `load`.
+        """
+        options = ExportOptions(
+            rename=rename,
+            transpose=transpose,
+            dtype=dtype,
+            trainable_only=trainable_only,
+            max_shard_size=max_shard_size,
+            metadata=metadata,
+        )
+        export_weights(self._session, as_path(path), options)
 
     def offload_states(
         self,

@@ -100,7 +100,7 @@ class Session:
         self._open: OpenBatch | None = None
         self.waiting: OpenBatch | None = None  # the last one of `backward`, until its gradients are used or cleared
         self.is_lent = False  # within whole_weights()
-        self.is_averaged = False  # within ema_weights()
+        self.averaged: ExitStack | None = None  # within ema_weights(), what brings the training state back
 
     def note(self, text: str) -> None:
         if text not in self._told and not self.is_quiet and launched()[0] == 0:
@@ -188,7 +188,6 @@ class Session:
 
     def restore(self, source: Source) -> None:
         """Go on from other state."""
-        self.refuse_within_blocks("load")
         self._drop_open_batch()
         self.waiting = None
         if self.placed and self.placed.half_updated:
@@ -205,7 +204,7 @@ class Session:
         self._source = source
 
     def refuse_within_blocks(self, action: str) -> None:
-        if self.is_lent or self.is_averaged:
+        if self.is_lent or self.averaged:
             block = "whole_weights" if self.is_lent else "ema_weights"
             raise ModelError(f"the engine cannot {action} within `with engine.{block}():`; do it after the block")
 
@@ -218,7 +217,7 @@ class Session:
             axes = MeshGroups(self.axes.world, layout.storage.axes_in(self.axes.mesh))
             rank_checks.same_graph(axes.group("world"), layout)
             self._source = source = State(layout, self.model, axes, source, self.profiler)
-            if self.optimizer and not self.is_averaged:
+            if self.optimizer and not self.averaged:
                 opaque.hand_over(source, self.optimizer)
         return source
 

@@ -1,7 +1,7 @@
 """Blocks within which the model holds other weights than it does while it trains: whole ones, or their averages."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import xxhash
 
@@ -13,6 +13,7 @@ from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph.storage import EMA
 from autostrategy.runtime.optim.averages import Averaged
+from autostrategy.runtime.state.sources import Source
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
 
 
@@ -60,40 +61,66 @@ def whole_weights(session: Session) -> Iterator[None]:
 
 @contextmanager
 def ema_weights(session: Session) -> Iterator[None]:
-    """The averages are placed as weights of their own, so the training state is not touched."""
     if not session.strategy.ema.enable:
         raise StrategyError("ema_weights: no average is kept; set ema.enable in the strategy")
-    if session.is_averaged:
+    if session.averaged:
         yield
         return
     session.catch_up()
-    training, state, weights = session.source, session.placed, session.model.weights
-    with modes.eager():
-        own = {name: weight.read() for name, weight in weights.items() if residence.is_resident(weight)}
-        own = {name: values for name, values in own.items() if not (state and name in state.bucket_of)}
-    is_swapped = EMA in training.counters.metadata  # before the first update, the weights are their own average
-    session.is_averaged = True
     try:
-        with modes.eager():
-            if is_swapped:
-                session.swap_source(averaged := Averaged(training, session.model))
-            if is_swapped and session.compiler.layout is not None:
-                session.state()
-            elif is_swapped:
-                for name in (name for name in own if EMA in training.moments(name)):
-                    weights[name].follow(averaged.whole(name))
+        _swap_in(session)
         yield
     finally:
-        session.is_averaged = False
-        if is_swapped:
-            session.swap_source(training)
-            with modes.eager():
-                for name, weight in weights.items():
-                    if state and name in state.bucket_of:
-                        state.share(weight)
-                    elif own.get(name) is not None:
-                        weight.follow(own[name])
-                    elif name not in own:
-                        weight.release()
-                if state:
-                    state.writes.settle()
+        _swap_out(session)
+
+
+@contextmanager
+def training_state(session: Session) -> Iterator[None]:
+    """Leave `ema_weights` for a while, as a callback that saves during validation needs."""
+    if not session.averaged or session.is_lent:
+        yield
+        return
+    _swap_out(session)
+    try:
+        yield
+    finally:
+        _swap_in(session)
+
+
+def _swap_in(session: Session) -> None:
+    """The averages are placed as weights of their own, so the training state is not touched."""
+    training, state, weights = session.source, session.placed, session.model.weights
+    session.averaged = ExitStack()
+    if EMA not in training.counters.metadata:  # before the first update, the weights are their own average
+        return
+    with modes.eager():
+        loose = (name for name, weight in weights.items() if not (state and name in state.bucket_of))
+        own = {name: weights[name].read() for name in loose if residence.is_resident(weights[name])}
+        session.averaged.callback(_bring_back, session, training, own)
+        session.swap_source(averaged := Averaged(training, session.model))
+        if session.compiler.layout is not None:
+            session.state()
+            return
+        for name in (name for name in own if EMA in training.moments(name)):
+            weights[name].follow(averaged.whole(name))
+
+
+def _swap_out(session: Session) -> None:
+    if undo := session.averaged:
+        session.averaged = None
+        with modes.eager():
+            undo.close()
+
+
+def _bring_back(session: Session, training: Source, own: dict[str, Tensor]) -> None:
+    session.swap_source(training)
+    state = session.placed
+    for name, weight in session.model.weights.items():
+        if state and name in state.bucket_of:
+            state.share(weight)
+        elif name not in own:
+            weight.release()
+        elif own[name] is not None:
+            weight.follow(own[name])
+    if state:
+        state.writes.settle()

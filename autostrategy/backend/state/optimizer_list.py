@@ -68,10 +68,6 @@ class OptimizerList(Optimizer):
     def schedule(self) -> Any:
         return self._members[0].schedule
 
-    def tick(self, loss: float) -> None:
-        for member in {id(member.schedule): member for member in self._members}.values():
-            member.tick(loss)
-
     def set_rate(self, rate: float) -> None:
         self._members[0].set_rate(rate)
 

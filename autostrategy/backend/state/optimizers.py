@@ -158,11 +158,14 @@ class Optimizer:
         rate = self.user._learning_rate
         return rate if isinstance(rate, LRScheduler) else None
 
+    @property
+    def schedules(self) -> list[Any]:
+        """Each once, though several members may share it."""
+        return list({id(each.schedule): each.schedule for each in self.members if each.schedule is not None}.values())
+
     def tick(self, loss: float) -> None:
-        if isinstance(self.schedule, ReduceOnPlateau):
-            self.schedule.step(loss)
-        elif self.schedule is not None:
-            self.schedule.step()
+        for schedule in self.schedules:
+            schedule.step(*[loss] * isinstance(schedule, ReduceOnPlateau))
 
     def set_rate(self, rate: float) -> None:
         with modes.eager():

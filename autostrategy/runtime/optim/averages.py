@@ -9,7 +9,7 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.graph.ir import STORE
 from autostrategy.graph.storage import EMA, Averaging
 from autostrategy.runtime.optim.arithmetic import wide
-from autostrategy.runtime.state.sources import Source
+from autostrategy.runtime.state.sources import PartReader, Source
 from autostrategy.runtime.state.tiles import iter_tiles
 from autostrategy.runtime.state.training_state import FrozenMoments, State
 
@@ -88,6 +88,9 @@ class Averaged(Source):
 
     def moments(self, name: str) -> tuple[str, ...]:
         return ()
+
+    def part_reader(self, name: str) -> PartReader | None:
+        return None if EMA in self._source.moments(name) else self._source.part_reader(name)
 
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         if EMA not in self._source.moments(name):

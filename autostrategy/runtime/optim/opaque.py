@@ -57,7 +57,7 @@ def hand_over(state: State, optimizer: Optimizer, to_all: bool = False) -> None:
     """Move what the optimizer keeps to the ranks that update each weight, and off the others."""
     group, what = state.axes.group(WORLD), "handing over the optimizer's state"
     names = [name for name, hyper in optimizer.hyperparams.items() if hyper.kind == "other" and name in state.bucket_of]
-    if group.size == 1 or not names:
+    if not names:
         return
     # For each weight, 1 where a rank has its state and 2 where it needs it.
     own = np.array([optimizer.has_own_state(name) + 2 * (to_all or state.steps(name)) for name in names], "uint8")
@@ -72,5 +72,5 @@ def hand_over(state: State, optimizer: Optimizer, to_all: bool = False) -> None:
                 group.broadcast(states[slot], holder, what)
             if flags[group.rank] == 2:
                 optimizer.set_own_state(name, states)
-        if flags[group.rank] == 1:
-            optimizer.set_own_state(name, {})
+        if flags[group.rank] & 1:  # what is still in a checkpoint is read now, since that may be deleted
+            optimizer.set_own_state(name, optimizer.own_state(name) if flags[group.rank] & 2 else {})

@@ -7,6 +7,7 @@ import pytest
 from own_optimizers import Together, three
 from parity import MLP_TASK, adamw, assert_same_weights, eager_step, sgd, sharded, weights_of
 from runs import engine_for
+from safetensors.numpy import load_file
 
 from autostrategy import auto
 
@@ -136,8 +137,23 @@ def test_the_block_of_averages_refuses_what_would_mix_them_up_with_the_weights(t
     engine.step(*FIRST)
     engine.save(tmp_path)
     with engine.ema_weights():
-        for call in (lambda: engine.step(*FIRST), lambda: engine.save(tmp_path), lambda: engine.load(tmp_path)):
+        for call in (lambda: engine.step(*FIRST), lambda: engine.load(tmp_path)):
             with pytest.raises(auto.ModelError, match=r"within `with engine\.ema_weights"):
                 call()
     with pytest.raises(auto.StrategyError, match=r"ema\.exclude: 'gamma' matches no key"):
         engine_for(MLP_TASK, {"ema": {"enable": True, "exclude": ["gamma"]}}).step(*FIRST)
+
+
+def test_averages_are_exported_and_a_checkpoint_from_within_the_block_has_both(tmp_path, command):
+    engine, other = (engine_for(MLP_TASK, {"ema": EMA["ema"] | {"decay_type": "threshold"}}) for _ in range(2))
+    engine.step(*FIRST), engine.step(*SECOND)
+    with engine.ema_weights():
+        engine.save(tmp_path / "run")
+        engine.export(tmp_path / "engine.safetensors")
+        averages = engine.state_dict()
+    command("export", tmp_path / "run", tmp_path / "command.safetensors", "--ema")
+    for name in ("engine", "command"):
+        assert_same_weights(load_file(tmp_path / f"{name}.safetensors"), averages)
+    other.load(tmp_path / "run")
+    assert_same_weights(other.state_dict(), engine.state_dict())
+    assert not np.allclose(averages["0.weight"], other.state_dict()["0.weight"])
