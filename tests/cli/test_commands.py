@@ -82,6 +82,7 @@ def test_train_learns_text_on_two_ranks_and_prints_nothing_else(tmp_path):
     )
     assert (done.returncode, done.stderr) == (0, "")
     line = r"epoch 1/1  step \d+/20  loss (\S+)(  \S+ samples/s  \S+ left)?"
+    line += r"(  grad norm \S+)?(  \d+ tokens/s  \S+ GFLOP/s)?"
     losses = [float(re.fullmatch(line, text)[1]) for text in done.stdout.splitlines()]
     assert losses[0] > 5 and losses[-1] < 4
     assert not list(tmp_path.iterdir())

@@ -7,6 +7,7 @@ import zlib
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -62,7 +63,7 @@ class FitOptions:
         if self.save_dir is None and self.save_in_background:
             raise ModelError("save_in_background needs a folder to save in; pass save_dir")
         peak = self.peak_flops
-        if peak is not None and not (isinstance(peak, int | float) and 1 < peak < math.inf):
+        if peak is not None and not (isinstance(peak, Real) and 1 < float(peak) < math.inf):
             raise ModelError(f"peak_flops is {peak!r}; pass the FLOP/s of one device, such as 312e12")
 
 
@@ -91,7 +92,7 @@ class Fit:
         self._throughput, self._is_warm = Throughput(self.session, self.options.peak_flops), False
         # The gradient's norm takes all ranks, and scripts often give only rank 0 a progress line.
         is_read = bool(self.options.verbose or self.notify)
-        wishes = self._group.exchange([max(self.options.log_freq, 1), is_read], "the choice of the logged steps")
+        wishes = self._group.exchange([int(max(self.options.log_freq, 1)), is_read], "the choice of the logged steps")
         self._log_every = wishes[0][0] if any(wish[1] for wish in wishes) else 0
 
     def run(self) -> None:
@@ -214,7 +215,7 @@ class Fit:
         finally:
             self.session.wants_grad_norm = False  # type: ignore[attr-defined]
         figures = self._figures(batch, is_logged)
-        progress.figures = figures if is_logged else progress.figures
+        progress.figures |= figures
         at.step, at.logs = at.step + 1, logs
         if not self.session.skipped:  # an overflow's loss may not be finite
             at.loss_sum, at.samples = at.loss_sum + logs["loss"] * logs["batch_size"], at.samples + logs["batch_size"]

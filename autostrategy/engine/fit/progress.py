@@ -50,7 +50,7 @@ class Progress:
         self._is_first = True
         self._timed_steps = self._timed_samples = 0
         self._unshown: str | None = None
-        self.figures: Mapping[str, float] = {}  # shown until there are newer ones
+        self.figures: dict[str, float] = {}  # shown until there are newer ones
 
     def advance(self, step: int, samples: int, values: Mapping[str, Any]) -> None:
         if self._silent:
@@ -60,11 +60,11 @@ class Progress:
         self._timed_samples += samples
         elapsed = max(now - self._since, 1e-9)
         parts = [self._title, self._count(step), *(f"{show_name(name)} {value:.4f}" for name, value in values.items())]
-        parts += [show(self.figures[name]) for name, show in _FIGURES.items() if name in self.figures]
         if not self._is_first:  # it may have compiled, and says nothing of the speed
             parts.append(f"{self._timed_samples / elapsed:.1f} samples/s")
             if self._steps:
                 parts.append(f"{_clock((self._steps - step + self._later) * elapsed / self._timed_steps)} left")
+        parts += [show(self.figures[name]) for name, show in _FIGURES.items() if name in self.figures]
         self._unshown = "  ".join(parts)
         if now - self._drawn_at > _REDRAW_SECONDS if self._live else self._is_first or step % self._log_freq == 0:
             self._drawn_at = now

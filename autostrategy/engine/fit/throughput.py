@@ -7,9 +7,12 @@ from autostrategy.backend.capture.specs import Kind, feed_order
 from autostrategy.compiler.plan import Plan
 from autostrategy.engine.batch import Batch
 from autostrategy.engine.session import Session
+from autostrategy.errors import StrategyError
+from autostrategy.graph import Op
 from autostrategy.graph.analysis import flops
 from autostrategy.graph.dtypes import LOW_PRECISION
 from autostrategy.graph.ir import REPLAYED
+from autostrategy.graph.ops import TABLE
 from autostrategy.planner.machine import cluster_for
 
 
@@ -18,7 +21,11 @@ class Throughput:
 
     def __init__(self, session: Session, peak_flops: float | None) -> None:
         self._session, self._peak = session, peak_flops
-        cluster = None if peak_flops else cluster_for(session.strategy, None)
+        try:
+            cluster = None if peak_flops else cluster_for(session.strategy, None)
+        except StrategyError as error:  # a planned strategy may name a file that only the planning host has
+            cluster = None
+            session.note(f"the logs lack the share of the peak FLOP/s: {error}")
         self._cluster = cluster if cluster and cluster.device == modes.device() else None
         self.restart()
 
@@ -72,6 +79,12 @@ def _model_flops(plan: Plan) -> tuple[float, float]:
     """Of one rank's micro-batch through all stages, in full and in low precision. Recomputing is not counted."""
     totals = [0.0, 0.0]
     for op in plan.graph.ops:
-        if op.role != "update" and REPLAYED not in op.marks and (amount := flops(plan.sized(op))):
-            totals[any(value.dtype in LOW_PRECISION for value in op.inputs)] += amount
+        if op.role != "update" and REPLAYED not in op.marks and _has_flops(op):
+            totals[any(value.dtype in LOW_PRECISION for value in op.inputs)] += flops(plan.sized(op))
     return totals[0], totals[1]
+
+
+def _has_flops(op: Op) -> bool:
+    """Giving numbers to the sizes of all other ops would take much longer."""
+    described = op.primitive or TABLE.get(op.kind.removesuffix("_grad"))
+    return bool(described and described.flops)

@@ -87,8 +87,10 @@ def test_progress_is_plain_lines_or_one_line_that_redraws(capsys, monkeypatch):
     engine = engine_for()
     engine.fit(DATA, batch_size=2, log_freq=2)
     first, *later = capsys.readouterr().out.splitlines()
-    assert re.fullmatch(r"epoch 1/1  step 1/5  loss \d\.\d{4}", first), "a step that compiled tells no speed"
-    line = r"epoch 1/1  step (\d)/5  loss \d\.\d{4}  [\d.]+ samples/s  \d+:\d\d left"
+    assert re.fullmatch(r"epoch 1/1  step 1/5  loss \d\.\d{4}  grad norm \S+", first), (
+        "a step that compiled tells no speed"
+    )
+    line = r"epoch 1/1  step (\d)/5  loss \d\.\d{4}  [\d.]+ samples/s  \d+:\d\d left  grad norm \S+  \S+ GFLOP/s"
     assert [re.fullmatch(line, text)[1] for text in later] == ["2", "4", "5"]
     engine.fit(DATA, batch_size=2, verbose=0)
     assert not capsys.readouterr().out

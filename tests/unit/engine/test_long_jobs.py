@@ -78,6 +78,15 @@ def test_logged_steps_have_tokens_flops_and_the_share_of_the_peak(a_second_for_e
     assert "tokens_per_second" not in history.history
 
 
+def test_flops_follow_lengths_that_vary():
+    task, logs = Task(lambda: nn.Sequential(nn.Embedding(32, 16), nn.Linear(16, 32)), None), Recorder()
+    engine, rng = engine_for(task, sgd), np.random.default_rng(0)
+    engine.fit([tokens(n)(rng, 2) for n in (5, 7, 9, 11, 13, 15)], batch_size=None, log_freq=1, callbacks=logs)
+    assert engine._session._plan.binding is not None
+    per_token = [step["flops_per_second"] / step["tokens_per_second"] for step in logs.steps[1:]]
+    assert per_token == pytest.approx(5 * [6 * 16 * 32])
+
+
 def test_the_peak_comes_from_the_cluster_and_features_are_no_tokens(a_second_for_each_window, tmp_path):
     (tmp_path / "c.yaml").write_text("{device: cpu, devices: 1, memory: 1GiB, flops: 1e6}")
     engine, logs = engine_for(MLP_TASK, sgd, {"planner": {"cluster": str(tmp_path / "c.yaml")}}), Recorder()
