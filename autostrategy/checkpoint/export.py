@@ -15,10 +15,10 @@ from autostrategy.checkpoint.stateful import Stateful
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
 
 
-def export_weights(session: Stateful, out: Path, options: ExportOptions, slot: str = "param") -> None:
-    """A weight that has no such `slot`, as a frozen one has no average, is written as it is."""
+def export_weights(session: Stateful, out: Path, options: ExportOptions) -> None:
     background.wait()
     session.catch_up()
+    session.check_model_has_values()
     group, what, model = session.axes.group("world"), f"exporting to {out}", session.compiler.model
     described = {name: (weight.dtype, weight.shape) for name, weight in model.weights.items()}
     planned = Export(out, model.keys, described, frozen.trained(session).__contains__, options)
@@ -26,7 +26,7 @@ def export_weights(session: Stateful, out: Path, options: ExportOptions, slot: s
 
     def arrays() -> Iterator[np.ndarray]:
         for name in planned.names:
-            array = tensors.to_numpy(source.whole(name, slot if slot in source.moments(name) else "param"))
+            array = tensors.to_numpy(source.whole(name))
             for hook in hooks(session.compiler, StatefulPass.shown):
                 array = hook(name, array, source)
             yield array

@@ -28,6 +28,8 @@ class Stateful(Protocol):
     def placed(self) -> State | None:
         """The same, once it is spread over the ranks."""
 
+    def check_model_has_values(self) -> None: ...
+
     def catch_up(self) -> None:
         """Take over what the user has written to the model or the optimizer."""
 

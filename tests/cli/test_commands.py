@@ -37,7 +37,8 @@ def test_diff_and_pir(command):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_compiles(command, preset):
     ranks = max(fewest_ranks(auto.Strategy(preset)), 2)
-    report = json.loads(command("dry-run", preset, "--world-size", ranks, "--seq-len", 16, "--json"))
+    model = "moe-tiny" if auto.Strategy(preset).mesh.ep > 1 else "gpt-tiny"
+    report = json.loads(command("dry-run", preset, "--world-size", ranks, "--model", model, "--seq-len", 16, "--json"))
     assert len(report["ranks"]) == ranks and report["ranks"][0]["peak_bytes"] > 0
 
 
