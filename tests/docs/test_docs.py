@@ -121,7 +121,11 @@ def test_a_launch_of_the_readme_works_on_two_ranks(snippet, reader):
         assert last < first / 2
 
 
-@each_of([block for block in blocks("python") if "self." not in block.text or "class " in block.text])
+# tests/libraries/test_census.py runs the blocks that need a model library, in the environment that has one.
+PYTHON = [block for block in blocks("python") if block not in manual.library_blocks()]
+
+
+@each_of([block for block in PYTHON if "self." not in block.text or "class " in block.text])
 def test_python_runs(snippet, reader):
     """With a model, its data, and an engine under the last strategy that the page has shown."""
     shown = [block for block in blocks("yaml", pages=[snippet.page]) if block.line < snippet.line]
@@ -158,7 +162,7 @@ class Fragment(nn.Layer):
 """
 
 
-@each_of([block for block in blocks("python") if "self." in block.text and "class " not in block.text])
+@each_of([block for block in PYTHON if "self." in block.text and "class " not in block.text])
 def test_a_part_of_a_forward_compiles(snippet, reader):
     Path("block.py").write_text(LAYER.format(textwrap.indent(snippet.text, 8 * " ")))
     task = Task(runpy.run_path("block.py", {"auto": auto, "nn": nn, "paddle": paddle})["Fragment"], None, nn.MSELoss())

@@ -1,10 +1,14 @@
 """Library models train to eager Paddle's weights. CENSUS_MODELS and CENSUS_LAYOUTS choose as run_census.py does."""
 
 import os
+import re
+import subprocess
+import sys
 from dataclasses import replace
 from itertools import product
 from multiprocessing.pool import ThreadPool
 
+import manual
 import pytest
 from census import jobs
 from census.layouts import FLOPS, LAYOUTS
@@ -49,3 +53,15 @@ def test_the_comparison_sees_one_weight_that_moved_three_percent_too_far():
     key = "laterals.0.weight"
     with pytest.raises(AssertionError, match=f"{key} is off"):
         reference.check(replace(found, end=found.end | {key: found.start[key] + 1.03 * found.change(key)}))
+
+
+def test_the_library_model_of_the_readme_learns(tmp_path):
+    (script,) = manual.library_blocks()
+    (strategy,) = [block for block in manual.blocks("yaml", pages=[manual.README]) if block.file == "strategy.yaml"]
+    # Fusion's kernels take a minute to compile, and the census has this model fused.
+    (tmp_path / strategy.file).write_text(re.sub(r"fused_passes:.*", "", strategy.text))
+    (tmp_path / "train.py").write_text(script.text)
+    done = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    first, *_, last = map(float, re.findall(r"  loss (\S+)", done.stdout + done.stderr))
+    assert last < first / 10

@@ -51,6 +51,11 @@ def blocks(*languages, pages=PAGES):
     return [block for block in found if not languages or block.language in languages]
 
 
+def library_blocks():
+    """The README's Python that imports a model library, which the main environment lacks."""
+    return [block for block in blocks("python", pages=[README]) if "from paddleformers" in block.text]
+
+
 def spans():
     return [
         Snippet(page, line, "span", child.content)
