@@ -1,5 +1,6 @@
 """The YAML of PaddleClas, PaddleOCR and PaddleDetection: data parallelism, with mixed precision by GradScaler."""
 
+import re
 from typing import Literal
 
 from autostrategy.strategy.convert import code, common, detection_script, vision_script
@@ -28,7 +29,7 @@ _DETECTION_AMP = {
     "use_master_grad": "master_grad",
     **{name: name for name in _LISTS},
 }
-_NO_AVERAGE = "no moving average of the weights is kept"
+_NO_AVERAGE = "set the ema section to keep a moving average of the weights"
 _SLIM = "for quantization and pruning, see the qat and compression_training sections"
 
 
@@ -37,7 +38,10 @@ def classification(config: Conversion) -> None:
     _amp_block(config)
     _batch(config, "DataLoader.Train.sampler.batch_size", "Global.update_freq")
     vision_script.convert(config, ocr=False)
-    _unsupported(config, {"EMA": _NO_AVERAGE, "Slim": _SLIM})
+    if code.given(config, "EMA"):
+        config.put("ema.enable", True, "EMA")
+        config.copy({"EMA.decay": "ema.decay"})
+    _unsupported(config, {"Slim": _SLIM})
     config.finish(common.IN_SCRIPT)
 
 
@@ -58,7 +62,8 @@ def detection(config: Conversion) -> None:
     detection_script.convert(config)
     if code.given(config, "norm_type") == "sync_bn":
         config.put("sync_batch_norm", True, "norm_type")
-    _unsupported(config, {"use_ema": _NO_AVERAGE, "use_simple_ema": _NO_AVERAGE, "slim": _SLIM})
+    _detection_average(config)
+    _unsupported(config, {"use_simple_ema": _NO_AVERAGE, "slim": _SLIM})
     config.skip(
         {
             "find_unused_parameters": "unused parameters behave as on one device",
@@ -66,6 +71,19 @@ def detection(config: Conversion) -> None:
         }
     )
     config.finish(common.IN_SCRIPT)
+
+
+def _detection_average(config: Conversion) -> None:
+    if not config.read("use_ema", bool):
+        return
+    for field, default in (("enable", True), ("decay", 0.9998), ("decay_type", "threshold")):
+        config.put(f"ema.{field}", default, "use_ema")
+    config.copy({"ema_decay": "ema.decay", "ema_decay_type": "ema.decay_type"})
+    if parts := config.read("ema_black_list", list[str]):
+        config.put("ema.exclude", list(map(re.escape, parts)), "ema_black_list")
+    config.skip({"ema_filter_no_grad": "frozen weights are never averaged"})
+    if config.read("cycle_epoch", int, -1) > 0:
+        config.say("cycle_epoch", "not converted: the average is never reset")
 
 
 def _amp_block(config: Conversion) -> None:

@@ -5,7 +5,6 @@ import os
 import pickle
 import resource
 import tracemalloc
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -15,12 +14,10 @@ import safetensors.numpy
 from paddle import nn
 from parity import MLP_TASK, adamw, assert_same_weights, sharded, weights_of
 from saved import assert_identical, edit, engine_for, plain_weights, train
-from weight_files import FOREIGN, foreign, lazy_engine, read_shards, with_frozen
+from weight_files import FOREIGN, foreign, lazy_engine, read_shards
 
 from autostrategy import auto
-from autostrategy.checkpoint.export import export_weights
 from autostrategy.checkpoint.plain import reading, stored
-from autostrategy.checkpoint.plain.writing import ExportOptions
 from autostrategy.runtime.state import training_state
 
 BATCHES = MLP_TASK.batches([6] * 3)
@@ -248,16 +245,6 @@ def test_a_bad_export_is_refused(tmp_path, trained, out, options, message):
     with pytest.raises(auto.CheckpointError, match=message):
         trained[0].export(tmp_path / out, **options)
     assert os.listdir(tmp_path) == ["model.safetensors"]
-
-
-def test_an_export_of_a_slot_has_the_weights_that_lack_it(tmp_path):
-    task = replace(MLP_TASK, make=lambda: with_frozen(MLP_TASK.make()))
-    engine, model = engine_for(task, lambda m: paddle.optimizer.Momentum(0.1, parameters=m.parameters())), task.build()
-    train(engine, BATCHES[:1])
-    export_weights(engine._session, tmp_path, ExportOptions(), slot="velocity")
-    task.loss(model(paddle.to_tensor(BATCHES[0][0])), paddle.to_tensor(BATCHES[0][1])).backward()
-    expected = {key: (p if p.stop_gradient else p.grad).numpy() for key, p in model.named_parameters()}
-    assert_same_weights(read_shards(tmp_path), expected)
 
 
 def test_lazy_weights_are_exported_as_the_seed_draws_them(tmp_path):

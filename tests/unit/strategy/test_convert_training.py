@@ -8,6 +8,7 @@ import paddle
 import pytest
 import yaml
 from foreign_configs import SAMPLES, each_value_replaced, script_from
+from paths import FIXTURES
 
 from autostrategy import auto
 from autostrategy.errors import StrategyError
@@ -190,3 +191,20 @@ def test_an_activation_checkpointing_block_lowers_measured_memory():
         return core.host_memory_stat_peak_value("Allocated", 0) - before
 
     assert peak({"activation_checkpointing": {"partition_activations": False}}) < 0.6 * peak({})
+
+
+@pytest.mark.parametrize(
+    ("name", "more", "expected"),
+    [
+        ("paddledetection.yml", {}, (0.9998, "threshold", [])),
+        (
+            "paddledetection.yml",
+            {"ema_decay": 0.99, "ema_decay_type": "exponential", "ema_black_list": ["proj_conv.weight"]},
+            (0.99, "exponential", [r"proj_conv\.weight"]),
+        ),
+        ("paddleclas.yaml", {"EMA": {"decay": 0.9}}, (0.9, "constant", [])),
+    ],
+)
+def test_a_librarys_moving_average_keeps_its_formula(name, more, expected):
+    ema = auto.Strategy(yaml.safe_load((FIXTURES / "foreign" / name).read_text()) | more).ema
+    assert ema.enable and (ema.decay, ema.decay_type, ema.exclude) == expected
