@@ -144,6 +144,11 @@ def _undoing_draws(draws: bool) -> Iterator[None]:
 
 def _described(session: Stateful) -> dict[str, Any]:
     optimizer = session.optimizer
+    for member in (each for each in optimizer.members if each.has_own_step) if optimizer else ():
+        session.note(
+            f"this {member.name} has a step() of its own, and a checkpoint has only its accumulators; save any other "
+            "state, such as a count of steps or an inner optimizer's, yourself"
+        )
     return {
         "written_by": {"version": __version__, "mesh": session.axes.mesh.to_dict()},
         "keys": session.model.keys,

@@ -77,6 +77,5 @@ def _average(checkpoint: Any, name: str) -> Any:
         raise CheckpointError(f"{checkpoint.folder} has no averages; train with ema.enable, or leave out --ema")
     if not records.keys().isdisjoint(("compression", "qat")):
         raise CheckpointError(f"{checkpoint.folder} is compressed; load it, and export within engine.ema_weights()")
-    if EMA not in checkpoint.slots(name):
-        return checkpoint.read(name)
-    return (checkpoint.read(name, EMA) / records[EMA]["divisor"]).astype(checkpoint.describe(name)[0])
+    slot = EMA if EMA in checkpoint.slots(name) else "param"
+    return checkpoint.read(name, slot).astype(checkpoint.describe(name)[0])

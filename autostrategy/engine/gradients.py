@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.tensors import Tensor
@@ -98,18 +99,31 @@ def gradients(session: Session) -> dict[str, np.ndarray]:
         return {key: arrays[name] for key, name in names.items()}
 
 
+def _refuse_differences(session: Session, arrays: Mapping[str, np.ndarray]) -> None:
+    own = {str(key): xxhash.xxh3_64_hexdigest(array.tobytes()) for key, array in arrays.items()}
+    first, *others = session.axes.group("world").exchange(own, "the comparison of the gradients")
+    for rank, other in enumerate(others, 1):
+        for key, _ in sorted(first.items() ^ other.items()):
+            raise ModelError(
+                f"update: the gradient of {show_name(key)} differs between ranks 0 and {rank}; pass the same values "
+                "on every rank, and seed any noise alike"
+            )
+
+
 def update(session: Session, given: Mapping[str, Any] | None) -> None:
     with modes.eager():
         waiting = _waiting(session, "apply")
         state, names = waiting.batch.state, _names(session, waiting)
-        for key, grad in (given or {}).items():
+        arrays = {key: np.asarray(grad) for key, grad in (given or {}).items()}
+        _refuse_differences(session, arrays)
+        for key, grad in arrays.items():
             if key not in names:
                 raise ModelError(f"update: {show_name(str(key))} has no gradient; pass keys that gradients() gives")
-            if (shape := tuple(np.shape(grad))) != (wanted := session.model.weights[names[key]].shape):
+            if (shape := grad.shape) != (wanted := session.model.weights[names[key]].shape):
                 raise ModelError(f"update: {show_name(key)} has shape {list(wanted)}, and was given {list(shape)}")
-        for key, grad in (given or {}).items():
+        for key, grad in arrays.items():
             if held := state.bucket_state_of(names[key]):
-                scaled = wide(tensors.from_numpy(np.asarray(grad))) / waiting.update.unscale
+                scaled = wide(tensors.from_numpy(grad)) / waiting.update.unscale
                 held.fill("grad", names[key], state.part(names[key], scaled))
         session.compiler.follow_optimizer()
         session.waiting, scope = None, ExitStack()

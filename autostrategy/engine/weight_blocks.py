@@ -52,7 +52,8 @@ def whole_weights(session: Session) -> Iterator[None]:
         session.is_lent = False
         with modes.eager():
             for name, digest in lent.items() if state else ():
-                if _is_as_lent(weight := session.model.weights[name], digest):
+                (weight := session.model.weights[name]).separate()
+                if _is_as_lent(weight, digest):
                     state.share(weight)  # type: ignore[union-attr]
                 else:
                     weight.disown()

@@ -199,6 +199,12 @@ class Optimizer:
         return {name: hyper.moments for name, hyper in self.hyperparams.items() if name not in self._likes}
 
     @property
+    def has_own_step(self) -> bool:
+        """Whether its step() is not that of a class in paddle.optimizer, and so may do anything."""
+        owner = next(cls for cls in type(self.user).__mro__ if "step" in vars(cls))
+        return not owner.__module__.startswith("paddle.optimizer.")
+
+    @property
     def takes_rows(self) -> bool:
         """Whether it can matter to the update which rows a sparse gradient has."""
         return isinstance(self.user, paddle.optimizer.Adam) or (self._kind == "adamw" and not self.is_opaque)

@@ -55,6 +55,10 @@ class Weight(ABC):
         """Whether it was released, and nothing in this process can give it its values."""
         return False
 
+    def separate(self) -> None:
+        """From what the user has detached from it, which would otherwise lose its values with it."""
+        return
+
     def disown(self) -> None:
         """Its memory is the user's, whose values the engine is to take over."""
         self._followed, self._was_released = None, True
@@ -108,6 +112,10 @@ class EagerWeight(Weight):
         if self.is_parameter:
             self.param._init_func = None
         self._followed = self._address()
+
+    def separate(self) -> None:
+        if released.has_values(self.param):
+            tensors.alias(self.param)._share_underline_tensor_to(self.param)
 
     @property
     def is_lost(self) -> bool:

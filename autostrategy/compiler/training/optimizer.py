@@ -34,6 +34,12 @@ class ApplyOptimizer(Pass):
         rewriter.at(role="update")
         if graph.training and context.optimizer:
             _optimize(rewriter, context.optimizer)
+            is_divided = graph.storage.shard_degree * context.mesh.pp * context.mesh.ep > 1
+            for member in (each for each in context.optimizer.members if is_divided and each.has_own_step):
+                context.note(
+                    f"this {member.name} has a step() of its own, which on each rank gets only some of the weights; "
+                    "if it relates different weights, as by a norm over all of them, use plain data parallelism"
+                )
         writers = {graph.names[op.args[0]]: graph.schedule.owner(op.stage) for op in graph.ops if op.impl is STORE}
         if writers and context.mesh.size > 1:
             rewriter.emit(AVERAGE_BUFFERS, buffers=list(writers), _writers=list(writers.values()))

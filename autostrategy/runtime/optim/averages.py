@@ -13,7 +13,6 @@ from autostrategy.runtime.state.sources import PartReader, Source
 from autostrategy.runtime.state.tiles import iter_tiles
 from autostrategy.runtime.state.training_state import FrozenMoments, State
 
-_FROM_ZERO = ("threshold", "normal", "exponential")
 _RAMP = 2000  # updates, as in PaddleDetection
 
 
@@ -25,14 +24,24 @@ def _decay(averaging: Averaging, done: int) -> float:
     return min(averaging.decay, bounds.get(averaging.decay_type, 1.0))
 
 
+def _shares(averaging: Averaging, done: int) -> tuple[float, float]:
+    """Those of the old average and of the weights in the new one.
+
+    Where a library corrects a sum when it reads it, the corrected value is kept here, so it holds under any settings.
+    """
+    decay = _decay(averaging, done)
+    if averaging.decay_type not in ("threshold", "normal"):
+        return (decay if done or averaging.decay_type != "exponential" else 0.0), 1 - decay
+    before, now = 1 - _decay(averaging, max(done - 1, 0)) ** done, 1 - decay ** (done + 1)
+    return decay * before / now, (1 - decay) / now
+
+
 def _buffers(state: State, averaging: Averaging) -> Iterator[tuple[str, Tensor]]:
-    layout = state.layout
-    for name in dict.fromkeys(layout.names[op.args[0]] for op in layout.ops if op.impl is STORE):
-        if (
-            layout.variables[name].value.is_float
-            and name not in averaging.excluded
-            and name in state.model.keys.values()
-        ):
+    """Those that forward writes, or has written earlier in training."""
+    layout, shown = state.layout, set(state.model.keys.values()) - averaging.excluded
+    written = (layout.names[op.args[0]] for op in layout.ops if op.impl is STORE)
+    for name in dict.fromkeys((*written, *(name for name, kept in state.dormant.items() if EMA in kept))):
+        if name in shown and name not in state.bucket_of and state.value(name).is_floating_point():
             yield name, wide(state.value(name))
 
 
@@ -47,7 +56,7 @@ def begin(state: State) -> None:
         missing = (member for member in bucket_state.owned() if is_first or member[0].name not in state.with_average)
         for _, start, stop in missing if EMA in bucket_state.specs else ():
             bucket_state.slot(EMA).write(start, wide(bucket_state.slot(bucket_state.exact).read(start, stop)))
-    for name in state.bucket_of.keys() & state.dormant.keys():  # a frozen weight is its own average
+    for name in state.dormant.keys() & {*state.bucket_of, *averaging.excluded}:  # a frozen weight is its own average
         state.dormant[name].drop(EMA)
     state.averaged_buffers = []
     for name, value in _buffers(state, averaging):
@@ -55,29 +64,28 @@ def begin(state: State) -> None:
         kept.put(EMA, value.clone() if is_first or EMA not in kept else tensors.on_device(kept[EMA]).clone())
         state.averaged_buffers.append(name)
     state.is_new = False
+    state.counters.metadata.setdefault(EMA, {"updates": 0})
 
 
 def update(state: State) -> None:
     averaging = state.layout.storage.averaging
     assert averaging is not None
-    done = state.counters.metadata.get(EMA, {}).get("updates", 0)
-    decay = _decay(averaging, done)
-    kept = 0.0 if not done and averaging.decay_type in _FROM_ZERO else decay
+    done = state.counters.metadata[EMA]["updates"]
+    kept, taken = _shares(averaging, done)
 
     def follow(average: Tensor, values: Tensor) -> None:
         # A step towards the values loses less to rounding than a sum of two products does.
-        if kept == decay:
-            average.add_((wide(values) - average).scale_(1 - decay))
+        if math.isclose(kept + taken, 1):
+            average.add_((wide(values) - average).scale_(taken))
         else:
-            tensors.assign(average, wide(values) * (1 - decay))
+            average.scale_(kept).add_(wide(values) * taken)
 
     for each in (each for each in state.buckets.values() if EMA in each.specs):
         for _, parts in iter_tiles(each, [EMA], lambda _: None, [EMA, each.exact]):
             follow(parts[EMA], parts[each.exact])
     for name in state.averaged_buffers:
         follow(state.dormant[name][EMA], state.value(name))
-    is_corrected = averaging.decay_type in ("threshold", "normal")
-    state.counters.metadata[EMA] = {"updates": done + 1, "divisor": 1 - decay ** (done + 1) * is_corrected}
+    state.counters.metadata[EMA] = {"updates": done + 1}
 
 
 class Averaged(Source):
@@ -95,5 +103,4 @@ class Averaged(Source):
     def whole(self, name: str, slot: str = "param") -> Tensor | None:
         if EMA not in self._source.moments(name):
             return self._source.whole(name)
-        average = wide(self._source.whole(name, EMA)) / self.counters.metadata[EMA]["divisor"]
-        return tensors.cast(average, self._model.weights[name].dtype)
+        return tensors.cast(self._source.whole(name, EMA), self._model.weights[name].dtype).clone()

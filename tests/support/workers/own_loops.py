@@ -76,8 +76,10 @@ def within_whole_weights_the_model_is_plain_and_writes_are_kept(strategy):
         np.testing.assert_allclose(model(x).numpy(), plain(x).numpy(), atol=1e-5)
         assert_same_weights(weights_of(deepcopy(model)), weights_of(plain))
         clamp(model), clamp(plain)
+        kept = {key: value.detach() for key, value in model.state_dict().items()}
         with pytest.raises(auto.ModelError, match=r"cannot train within `with engine\.whole_weights"):
             engine.step(*SECOND)
+    assert_same_weights({key: value.numpy() for key, value in kept.items()}, weights_of(plain))
     assert held == [param._is_initialized() for param in model.parameters()]
     both(engine, plain, theirs, SECOND)
     assert_same_weights(engine.state_dict(), weights_of(plain))
@@ -196,6 +198,8 @@ def gradients_add_up_until_an_update_uses_them(strategy):
         engine.backward(FIRST[0][:, :3], FIRST[1])
     found = engine.gradients()
     assert_same_weights(found, {key: param.grad.numpy() for key, param in plain.named_parameters()})
+    with pytest.raises(auto.ModelError, match=r"2\.weight differs between ranks 0 and 1"):
+        engine.update({"2.weight": found["2.weight"] + paddle.distributed.get_rank()})
     engine.update({"2.weight": -found["2.weight"]})
     with paddle.no_grad():
         plain[2].weight.grad.scale_(-1)

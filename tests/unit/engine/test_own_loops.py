@@ -4,7 +4,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from effects import logged
 from own_optimizers import Together, three
+from paddle import nn
 from parity import MLP_TASK, adamw, assert_same_weights, eager_step, sgd, sharded, weights_of
 from runs import engine_for
 from safetensors.numpy import load_file
@@ -157,3 +159,52 @@ def test_averages_are_exported_and_a_checkpoint_from_within_the_block_has_both(t
     other.load(tmp_path / "run")
     assert_same_weights(other.state_dict(), engine.state_dict())
     assert not np.allclose(averages["0.weight"], other.state_dict()["0.weight"])
+
+
+def averaging(kind):
+    return {"ema": {"enable": True, "decay": 0.999, "decay_type": kind}}
+
+
+def assert_averages_are_near(engine):
+    weights = engine.state_dict()
+    with engine.ema_weights():
+        for key, average in engine.state_dict().items():
+            assert 0.5 < np.linalg.norm(average) / np.linalg.norm(weights[key]) < 1.5 or "bias" in key, key
+
+
+def test_averages_keep_their_size_when_layers_freeze_and_thaw():
+    model = nn.Sequential(nn.Linear(7, 12), nn.BatchNorm1D(12), nn.Linear(12, 5))
+    engine = auto.Engine(model, MLP_TASK.loss, sgd(model), strategy=averaging("normal"))
+    model[0].weight.stop_gradient = True
+    for number in range(12):
+        if number == 2:
+            model[0].weight.stop_gradient, model[1].weight.stop_gradient, model[1].bias.stop_gradient = (
+                False,
+                True,
+                True,
+            )
+            model[1].eval()
+        engine.step(*FIRST)
+    assert_averages_are_near(engine)
+
+
+@pytest.mark.parametrize(("before", "after"), [("normal", "constant"), ("constant", "normal")])
+def test_averages_keep_their_size_under_another_decay_type(before, after, tmp_path):
+    first, second = (engine_for(MLP_TASK, averaging(kind)) for kind in (before, after))
+    first.step(*FIRST)
+    first.save(tmp_path)
+    second.load(tmp_path)
+    second.step(*SECOND)
+    assert_averages_are_near(second)
+
+
+def test_a_step_of_ones_own_is_noted_where_it_matters(tmp_path):
+    def looking_ahead(model):
+        return paddle.incubate.LookAhead(adamw(model))
+
+    assert "gets only some of the weights" in engine_for(MLP_TASK, sharded(1), looking_ahead).dry_run(*FIRST, 2)
+    engine = engine_for(MLP_TASK, {}, looking_ahead)
+    engine.step(*FIRST)
+    with logged() as notes:
+        engine.save(tmp_path)
+    assert ["only its accumulators" in note for note in notes] == [True]
