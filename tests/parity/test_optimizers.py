@@ -106,10 +106,10 @@ def test_training_goes_on_from_eager_updates_and_follows_set_lr():
     assert_same_weights(weights_of(model), weights_of(plain))
 
 
-def test_another_optimizer_cannot_be_sharded():
+def test_another_optimizer_cannot_update_split_weights():
     model = MLP_TASK.build()
-    engine = auto.Engine(model, MLP_TASK.loss, OPTIMIZERS["adagrad"](model), strategy={"sharding": {"enable": True}})
-    with pytest.raises(auto.StrategyError, match=r"sharding\.enable: this Adagrad .* AdamW or Lamb"):
+    engine = auto.Engine(model, MLP_TASK.loss, OPTIMIZERS["adagrad"](model), strategy={"mesh": {"mp": 2}})
+    with pytest.raises(auto.StrategyError, match=r"mesh\.mp: this Adagrad .* AdamW or Lamb"):
         engine.dry_run(*MLP_TASK.batches([4])[0], world_size=2)
 
 

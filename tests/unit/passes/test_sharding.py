@@ -16,9 +16,9 @@ def test_a_degree_that_does_not_divide_the_ranks_is_refused_with_those_that_do()
         program(sharded(1, degree=4), world_size=6)
 
 
-def test_an_optimizer_that_needs_whole_weights_is_refused():
-    with pytest.raises(auto.StrategyError, match=r"sharding.enable: this RMSProp"):
-        program(sharded(1), optimizer=lambda model: paddle.optimizer.RMSProp(0.1, parameters=model.parameters()))
+def test_an_optimizer_that_makes_its_own_update_steps_before_the_weights_are_shared():
+    text = program(sharded(1), optimizer=lambda model: paddle.optimizer.RMSProp(0.1, parameters=model.parameters()))
+    assert text.index("reduce_scatter_grads(") < text.index("optimizer_step(optimizer=RMSProp") < text.index("gather")
 
 
 @pytest.mark.parametrize(

@@ -55,7 +55,7 @@ EXPECTED = {
  MERGED | FP16 | SCALER | {"amp.init_loss_scaling": 128, "amp.use_promote": False, "sync_batch_norm": True}
 ),
     "paddleocr.yml": FP16 | UNSCALED | {"amp.custom_black_list": ["softmax"]},
-    "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True},
+    "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True} | {"ema.enable": True, "ema.decay": 0.9998, "ema.decay_type": "threshold"},
     "accelerate.yaml": ZERO | BF16 | MERGED | {"sharding.stage": 2, "offload.optimizer.device": "cpu"},
 }
 
