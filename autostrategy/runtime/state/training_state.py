@@ -91,6 +91,7 @@ class State(Source):
         self._values: dict[str, Tensor] = {}
         # Frozen weights in low precision, as the user has written them since. A slow average would not move otherwise.
         self._rewritten: dict[str, Tensor] = {}
+        self._rewritten_parts: dict[str, Tensor] = {}  # the same for those that are not whole here: this rank's range
         self.writes = Writes(self.buckets.values(), model.weights, axes)
         # The moments of weights that are frozen for now, which go on where they were if they thaw.
         self.dormant: dict[str, FrozenMoments] = {}
@@ -180,8 +181,15 @@ class State(Source):
     def _write(self, name: str, whole: Tensor) -> None:
         self.writes.add(name, whole)
         if bucket_state := self.bucket_state_of(name):
+            part, weight = self.part(name, whole), self.model.weights[name]
             for slot in {"param", bucket_state.exact}:
-                bucket_state.fill(slot, name, self.part(name, whole))
+                bucket_state.fill(slot, name, part)
+            self._rewritten_parts.pop(name, None)
+            if self._is_rounded(weight) and self._copy(weight) is None:
+                member, held = bucket_state.members[name], bucket_state.slot("param")
+                start, stop = max(member.offset, held.start), min(member.end, held.stop)
+                own = slice(start - member.offset, stop - member.offset) if start < stop else slice(0, 0)
+                self._rewritten_parts[name] = part.reshape([-1])[own].clone()
 
     def shares_masters(self, bucket_state: BucketState) -> bool:
         """The model's own weights are then the masters, which the user may write to at any time between batches."""
@@ -226,10 +234,13 @@ class State(Source):
             return None
         return None if bucket_state.exact in bucket_state.offloaded else bucket_state.view(bucket_state.exact, name)
 
+    def _is_rounded(self, weight: Weight) -> bool:
+        bucket = self.bucket_of[weight.name]
+        return not bucket.trainable and bucket.dtype != weight.dtype
+
     def _copy(self, weight: Weight) -> Tensor | None:
         """Of a frozen weight that lies whole in low precision, so that the model can still be called."""
-        bucket = self.bucket_of[weight.name]
-        if bucket.trainable or bucket.dtype == weight.dtype:
+        if not self._is_rounded(weight):
             return None
         return self._rewritten.get(weight.name, self._whole_view(weight.name))
 
@@ -362,13 +373,15 @@ class State(Source):
 
     def _joined(self, bucket_state: BucketState, name: str, slot: str) -> Tensor:
         member, source, what = bucket_state.members[name], bucket_state.slot(slot), f"the gather of {name}"
-        part = tensors.full([math.prod(member.shape)], 0, source.dtype)
+        written = self._rewritten_parts.get(name) if slot == "param" else None
+        dtype = source.dtype if written is None else self.model.weights[name].dtype
+        part = tensors.full([math.prod(member.shape)], 0, dtype)
         is_divided = bucket_state.specs[slot].sharded or slot == "grad"  # gradients are summed only where they are used
         valid = bucket_state if is_divided else source
         start, stop = max(member.offset, valid.start), min(member.end, valid.stop)
         if start < stop:
             target = tensors.window(part, start - member.offset, stop - member.offset)
-            tensors.assign(target, source.read(start, stop))
+            tensors.assign(target, source.read(start, stop) if written is None else written)
         if is_divided:
             self.axes.group(bucket_state.bucket.shard_axis).all_reduce(part, what)  # the other ranks add zeros
         whole = part.reshape(member.shape)

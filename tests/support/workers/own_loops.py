@@ -102,6 +102,22 @@ def weights_that_are_swapped_back_keep_their_masters():
     assert all(np.array_equal(found[key], expected[key]) for key in expected)
 
 
+@case(2, **under("dp", "stage3", "offload", "mp", "pp"))
+def what_is_written_to_a_frozen_weight_is_not_rounded_by_amp(strategy):
+    model = MLP_TASK.build()
+    model[0].weight.stop_gradient = model[2].weight.stop_gradient = True
+    engine = auto.Engine(model, MLP_TASK.loss, sgd(model), strategy=strategy | amp("bfloat16", "o2"))
+    engine.step(*FIRST)
+    expected = {key: engine.state_dict()[key] for key in ("0.weight", "2.weight")}
+    for _ in range(2):
+        with engine.whole_weights():
+            for layer in (model[0], model[2]):
+                layer.weight.set_value(layer.weight * 1.001)
+        expected = {key: value * np.float32(1.001) for key, value in expected.items()}
+        engine.step(*SECOND)
+    np.testing.assert_equal({key: engine.state_dict()[key] for key in expected}, expected)
+
+
 @case(2)
 def a_write_on_one_rank_is_refused_and_an_error_within_loses_nothing():
     engine, model, plain, theirs = pair(LAYOUTS["stage3"])
