@@ -45,13 +45,17 @@ $(LIBRARIES_VENV)/installed: tests/libraries/requirements.txt | $(VENV)/installe
 	touch $@
 
 # The main environment's packages register pytest plugins that their older versions here do not have.
-CENSUS := $(LIBRARIES_VENV)/bin/python -m pytest --disable-plugin-autoload -p timeout tests/libraries/test_census.py
+LIBRARY_PYTEST := $(LIBRARIES_VENV)/bin/python -m pytest --disable-plugin-autoload -p timeout
+CENSUS := $(LIBRARY_PYTEST) tests/libraries/test_census.py
+EXAMPLES := $(LIBRARY_PYTEST) tests/libraries/test_smollm2.py tests/libraries/test_detector.py
 
 libraries: libraries-setup
 	CENSUS_MODELS=all $(CENSUS)
+	$(EXAMPLES)
 
 libraries-quick: libraries-setup
 	CENSUS_MODELS=dozen CENSUS_LAYOUTS='flops flash fused stage3' $(CENSUS)
+	$(EXAMPLES)
 
 ifeq ($(DEVICE),gpu)
 # Paddle's GPU build is not on PyPI, so this uses the environment in which you installed it.

@@ -1,2 +1,2 @@
-# It needs an environment of its own, so it runs only when it is named, as `make libraries` does.
-collect_ignore = ["test_census.py"]
+# These need an environment of their own, so they run only when they are named, as `make libraries` does.
+collect_ignore = ["test_census.py", "test_detector.py", "test_smollm2.py"]

@@ -18,6 +18,7 @@ from paths import ROOT
 from autostrategy import auto
 
 LAUNCHER = ["-m", "paddle.distributed.launch"]
+LIBRARY_EXAMPLES = ("examples/smollm2/", "examples/detector/")  # only the libraries' environment can import these
 _PLACEHOLDER = re.compile(r"[A-Z]+|\[.*|.*….*|[A-Z]+\.\.\.")
 
 
@@ -67,6 +68,9 @@ class Shell:
             args = [known.training_script, *known.training_script_args]
         if args[0] == "-m":
             assert importlib.util.find_spec(args[1])
+        elif args[0].startswith(LIBRARY_EXAMPLES):
+            _assert_options_exist(args, (ROOT / args[0]).read_text())
+            assert all((ROOT / arg).exists() for arg in args if arg.startswith("examples/"))
         elif Path(args[0]).exists():
             runpy.run_path(args[0], run_name="__main__")
         else:
@@ -105,8 +109,8 @@ class Shell:
         assert set(extras.split(",")) <= set(setup["options.extras_require"])
 
     def _source(self, args):
-        venv = re.search(r"^VENV \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)[1]
-        assert args == [f"{venv}/bin/activate"]
+        venvs = re.findall(r"^\w*VENV \?= (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+        assert args in [[f"{venv}/bin/activate"] for venv in venvs]
 
 
 def _assert_options_exist(args, text):
