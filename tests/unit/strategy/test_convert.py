@@ -19,6 +19,7 @@ from autostrategy.strategy import Strategy
 ZERO = {"sharding.enable": True, "sharding.degree": 65536}
 BF16 = {"amp.enable": True, "amp.dtype": "bfloat16", "amp.level": "o2"}
 FP16 = {"amp.enable": True, "amp.level": "o2"}
+AVERAGED = {"ema.enable": True, "ema.decay": 0.9998, "ema.decay_type": "threshold"}
 SCALER = {"amp.incr_every_n_steps": 2000, "amp.decr_every_n_nan_or_inf": 1, "amp.decr_ratio": 0.5}
 UNSCALED = {"amp.init_loss_scaling": 1, "amp.use_dynamic_loss_scaling": False}
 FSDP = ZERO | {"sharding.enable_overlap": True, "sharding.stage": 3}
@@ -55,7 +56,7 @@ EXPECTED = {
  MERGED | FP16 | SCALER | {"amp.init_loss_scaling": 128, "amp.use_promote": False, "sync_batch_norm": True}
 ),
     "paddleocr.yml": FP16 | UNSCALED | {"amp.custom_black_list": ["softmax"]},
-    "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True} | {"ema.enable": True, "ema.decay": 0.9998, "ema.decay_type": "threshold"},
+    "paddledetection.yml": FP16 | SCALER | {"amp.init_loss_scaling": 1024, "amp.use_master_grad": True} | AVERAGED,
     "accelerate.yaml": ZERO | BF16 | MERGED | {"sharding.stage": 2, "offload.optimizer.device": "cpu"},
 }
 
