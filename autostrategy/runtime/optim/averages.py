@@ -41,8 +41,9 @@ def _buffers(state: State, averaging: Averaging) -> Iterator[tuple[str, Tensor]]
     layout, shown = state.layout, set(state.model.keys.values()) - averaging.excluded
     written = (layout.names[op.args[0]] for op in layout.ops if op.impl is STORE)
     for name in dict.fromkeys((*written, *(name for name, kept in state.dormant.items() if EMA in kept))):
-        if name in shown and name not in state.bucket_of and state.value(name).is_floating_point():
-            yield name, wide(state.value(name))
+        value = state.value(name) if name in shown and name not in state.bucket_of else None
+        if value is not None and value.is_floating_point():
+            yield name, wide(value)
 
 
 def begin(state: State) -> None:
