@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-import xxhash
-
 from autostrategy.backend import modes, tensors
 from autostrategy.backend.state import residence
 from autostrategy.backend.state.weights import Weight
@@ -12,17 +10,14 @@ from autostrategy.backend.tensors import Tensor
 from autostrategy.engine.session import Session
 from autostrategy.errors import StrategyError
 from autostrategy.graph.storage import EMA
+from autostrategy.runtime.checksums import checksum
 from autostrategy.runtime.optim.averages import Averaged
 from autostrategy.runtime.state.sources import Source
 from autostrategy.runtime.stateful_pass import StatefulPass, hooks
 
 
-def _digest(values: Tensor) -> int:
-    return xxhash.xxh3_64_intdigest(tensors.to_numpy(values).tobytes())
-
-
-def _is_as_lent(weight: Weight, digest: int) -> bool:
-    return not weight.moved and _digest(weight.read()) == digest
+def _is_as_lent(weight: Weight, digest: int | None) -> bool:
+    return not weight.moved and checksum(weight.read()) == digest
 
 
 @contextmanager
@@ -33,19 +28,21 @@ def whole_weights(session: Session) -> Iterator[None]:
         return
     session.catch_up()
     session.check_model_has_values()
-    state, lent = session.placed, dict[str, int]()
+    state, lent = session.placed, dict[str, int | None]()
     is_compressed = bool(hooks(session.compiler, StatefulPass.shown))
+    shown = set(session.compiler.model.keys.values())
     try:
         with modes.eager():
             for name, weight in list(session.model.weights.items()):
-                if name not in session.compiler.model.keys.values() or (state and name not in state.bucket_of):
+                if name not in shown or (state and name not in state.bucket_of):
                     continue
-                whole = session.source.whole(name)
                 if state and is_compressed:
                     whole = tensors.from_numpy(session.whole(name))
+                else:
+                    whole = session.source.whole(name)
                 if whole is not None and (is_compressed or not state or not weight.is_shared):
                     weight.follow(tensors.cast(whole, weight.dtype))
-                    lent |= {name: _digest(weight.read())} if state else {}
+                    lent |= {name: checksum(weight.read())} if state else {}
         session.is_lent = True
         yield
     finally:

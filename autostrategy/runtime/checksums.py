@@ -18,7 +18,7 @@ class OverwrittenError(PrintableError, RuntimeError):
     """A value does not hold what its op gave."""
 
 
-def _checksum(tensor: Tensor) -> int | None:
+def checksum(tensor: Tensor) -> int | None:
     """None for what is no tensor yet, such as a collective under way."""
     if not isinstance(tensor, paddle.Tensor) or not tensors.has_memory(tensor):
         return None
@@ -37,11 +37,11 @@ class Checksums:
         self._taken: dict[Value, int | None] = {}
 
     def record(self, frame: Mapping[Value, Tensor], values: Iterable[Value]) -> None:
-        self._taken.update({value: _checksum(frame[value]) for value in values})
+        self._taken.update({value: checksum(frame[value]) for value in values})
 
     def verify(self, frame: Mapping[Value, Tensor], values: Iterable[Value], until: str) -> None:
         for value in values:
-            if self._taken.get(value) is not None and self._taken[value] != _checksum(frame[value]):
+            if self._taken.get(value) is not None and self._taken[value] != checksum(frame[value]):
                 producer = self._graph.producers.get(value)
                 what = f"the result of {_named(producer)}" if producer else self._graph.names.get(value, "an input")
                 raise OverwrittenError(
